@@ -4,58 +4,74 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
-from shared_blocks import DATA_VERSION, UserError, shard_header, write_json
+from shared_blocks import DATA_VERSION, Tokenizer, UserError, read_shard, shard_header, write_json
 
 METADATA, STAGING = "metadata.json", ".unfinished"
 
 
-def write_metadata(folder: Path, tokenizer: str, vocab_size: int, bos_id: int, caseops: bool, **more: object) -> None:
-    described = {"tokenizer": tokenizer, "vocab_size": vocab_size, "bos_id": bos_id, "caseops": caseops}
-    write_json(folder / METADATA, {"format_version": DATA_VERSION, **described, **more})
+def write_metadata(folder: Path, tokenizer: Tokenizer, **more: object) -> None:
+    metadata = {
+        "format_version": DATA_VERSION,
+        "tokenizer": os.path.relpath(tokenizer.path.parent.resolve() / tokenizer.path.name, folder.resolve()),
+        "vocab_size": tokenizer.vocab_size,
+        "bos_id": tokenizer.bos_id,
+        "caseops": tokenizer.caseops,
+    }
+    write_json(folder / METADATA, metadata | more)
+
+
+def shard_lengths(folder: Path, name: str) -> list[int]:
+    """Checks the header and size of each shard called `name`, and returns their token counts."""
+    return [len(read_shard(path)) for path in sorted(folder.glob(f"fineweb_{name}_[0-9]*.bin"))]
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """Yields a hidden folder inside `folder`, which is this process's alone and is gone afterwards."""
+def owning(folder: Path) -> Iterator[None]:
+    """Makes `folder` and keeps other data commands out of it. A new folder that stays empty is removed again."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file: give --out a folder")
-    created = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(lock)
-        raise UserError(f"another command is writing to {folder}: wait for it, or choose another --out") from None
-    stage = folder / STAGING
-    try:
-        shutil.rmtree(stage, ignore_errors=True)  # left by a run that was killed
-        stage.mkdir()
-        yield stage
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-        if created:
-            with suppress(OSError):
-                folder.rmdir()  # succeeds only if nothing was finished
-        os.close(lock)
+    with ExitStack() as cleanup:
+        created = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder, os.O_RDONLY)
+        cleanup.callback(os.close, lock)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another command is writing to {folder}: wait for it, or choose another --out") from None
+        try:
+            yield
+        finally:
+            if created and not any(folder.iterdir()):
+                folder.rmdir()
+
+
+def publish(path: Path, target: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    shutil.move(path, target)
 
 
 @contextmanager
 def new_dataset(folder: Path) -> Iterator[Path]:
     """Yields a place to write files, which move to the empty `folder` only if the block ends well."""
-    with staging(folder) as stage:
+    stage = folder / STAGING
+    with owning(folder):
         if present := sorted(path.name for path in folder.iterdir() if path != stage):
             raise UserError(f"{folder} is not empty (it holds {present[0]}): delete it, or choose another --out")
-        yield stage
-        for path in stage.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        for path in sorted(stage.iterdir(), key=lambda path: (path.name == METADATA, path.name)):
-            path.rename(folder / path.name)
+        shutil.rmtree(stage, ignore_errors=True)  # left by a run that was killed
+        try:
+            stage.mkdir()
+            yield stage
+            # Shards without metadata are usable too, so validation, which every script needs, also comes late.
+            for path in sorted(stage.iterdir(), key=lambda path: (path.name == METADATA, "_val_" in path.name)):
+                publish(path, folder / path.name)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
 
 
 class ShardWriter:

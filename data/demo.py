@@ -10,8 +10,8 @@ from pathlib import Path
 
 import prepare_text
 from command import new_parser, run_command
-from dataset import METADATA
-from shared_blocks import DATA_VERSION, UserError, read_json, read_shard
+from dataset import METADATA, shard_lengths
+from shared_blocks import DATA_VERSION, UserError, read_json
 from stdlib_prose import stdlib_documents
 
 VOCAB_SIZE = 1024
@@ -24,8 +24,7 @@ def is_complete(folder: Path) -> bool:
         return False
     metadata = read_json(folder / METADATA, DATA_VERSION)
     whole = (folder / metadata.get("tokenizer", "")).is_file() and all(
-        metadata.get(f"{side}_tokens") == sum(len(read_shard(path)) for path in folder.glob(f"fineweb_{side}_[0-9]*"))
-        for side in ("train", "val")
+        metadata.get(f"{side}_tokens") == sum(shard_lengths(folder, side)) for side in ("train", "val")
     )
     if not whole:
         raise UserError(f"{folder} lacks files that its {METADATA} describes: delete the folder to build it again")

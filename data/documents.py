@@ -20,7 +20,7 @@ import pyarrow.parquet
 from shared_blocks import UserError
 
 BLOCK_CHARS = 500_000
-MAX_DOCUMENT_CHARS = 10_000_000  # a tokenizer needs a hundred times a document's size, in every worker
+MAX_DOCUMENT_CHARS = 10_000_000  # a tokenizer needs many times a document's size in memory, in every worker
 
 FORMATS = {
     "text": (".txt", ".text", ".md", ".rst"),
@@ -79,14 +79,13 @@ class Reader:
                 return name
         raise UserError(f"{path}: its name does not tell its format: pass --format {'|'.join(FORMATS)}, or convert it")
 
-    def blocks(self, paths: Iterable[Path]) -> Iterator[Block]:
-        for path in paths:
-            format = self.format_of(path)
-            try:
-                with open_bytes(path) as file:
-                    yield from self._rows(path, file) if format == "parquet" else self._lines(path, format, file)
-            except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
-                raise UserError(f"{path} cannot be read ({error}): check that it is whole and rightly named") from None
+    def blocks(self, path: Path) -> Iterator[Block]:
+        format = self.format_of(path)
+        try:
+            with open_bytes(path) as file:
+                yield from self._rows(path, file) if format == "parquet" else self._lines(path, format, file)
+        except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+            raise UserError(f"{path} cannot be read ({error}): check that it is whole and rightly named") from None
 
     def _ending(self, format: str) -> str:
         """The pattern that ends a document."""
@@ -139,7 +138,8 @@ class Reader:
                 raise too_long(place)
             if block.format != "parquet" and (bad := re.search("[\0\udc80-\udcff]", value)):
                 line = number + value.count("\n", 0, bad.start())
-                raise UserError(f"{block.place(line)}: this is not UTF-8 text: save the file as UTF-8")
+                cause = " (it has a NUL byte)" if bad[0] == "\0" else ""
+                raise UserError(f"{block.place(line)}: this is not UTF-8 text{cause}: save it as plain UTF-8")
             if block.format == "jsonl":
                 value = self._parse_line(place, value)
             if not isinstance(value, str | None):

@@ -10,6 +10,7 @@ import hashlib
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from command import new_parser, positive, run_command
 from dataset import ShardWriter, new_dataset, write_metadata
 from documents import FORMATS, Block, Document, Reader
 from encoding import Encoder
-from parallel import Result, core_count, parallel_map
+from parallel import Result, core_count, parallel_map, read_ahead
 from shared_blocks import Tokenizer, UserError
 from tqdm import tqdm
 from vocabulary import MAX_VOCAB_SIZE, MIN_VOCAB_SIZE, copy_tokenizer, passages, train_tokenizer
@@ -28,6 +29,7 @@ from vocabulary import MAX_VOCAB_SIZE, MIN_VOCAB_SIZE, copy_tokenizer, passages,
 MAX_DEFAULT_VAL_DOCUMENTS = 50_000  # as many as Parameter Golf holds out
 SAMPLE_CHARS = 50_000_000  # of training text, for training a tokenizer
 HASH_RANGE = 2**64
+FILES_AHEAD, BLOCKS_AHEAD = 4, 48  # one thread that unpacks xz cannot feed many more than 16 workers
 
 
 def parse_options(argv: list[str]) -> argparse.Namespace:
@@ -78,8 +80,11 @@ class Corpus:
             return len(documents), job(documents)
 
         total = 0
-        with tqdm(desc=label, unit=" documents", unit_scale=True, leave=False, disable=None) as progress:
-            for count, result in parallel_map(parse_and_run, self.reader.blocks(self.files), self.workers):
+        with (
+            closing(read_ahead(map(self.reader.blocks, self.files), FILES_AHEAD, BLOCKS_AHEAD)) as blocks,
+            tqdm(desc=label, unit=" documents", unit_scale=True, leave=False, disable=None) as progress,
+        ):
+            for count, result in parallel_map(parse_and_run, blocks, self.workers):
                 total += count
                 progress.update(count)
                 yield result
@@ -200,7 +205,7 @@ def main(argv: list[str]) -> None:
             print(f"training a tokenizer on {sum(map(len, sample)):,} characters", flush=True)
             tokenizer = train_tokenizer(sample, options.vocab_size, options.caseops, folder)
         counts = write_shards(train, val, held_out, tokenizer, folder, options.shard_tokens)
-        write_metadata(folder, tokenizer.path.name, tokenizer.vocab_size, tokenizer.bos_id, tokenizer.caseops, **counts)
+        write_metadata(folder, tokenizer, **counts)
     report(options.out, tokenizer, counts)
 
 

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
 from shared_blocks import CASE_MARKERS, Tokenizer, UserError, to_caseops
 
@@ -34,6 +35,8 @@ def copy_tokenizer(name: str, caseops: bool, folder: Path) -> Tokenizer:
         raise UserError(
             f"{name} has {tokenizer.vocab_size:,} ids, but shards hold {MAX_VOCAB_SIZE:,}: use a smaller one"
         )
+    if tokenizer.byte_level and tokenizer.count_bytes(np.array(tokenizer.encode("a é😀"), dtype=int)).sum() != 8:
+        raise UserError(f"{name} is not byte-level like GPT-2's, so bytes cannot be counted: use its .model file")
     if caseops and not tokenizer.caseops:
         raise UserError(f"{name} has no CaseOps markers: leave out --caseops, or train a tokenizer with --vocab-size")
     copy = folder / ("tokenizer.json" if tokenizer.byte_level else "tokenizer.model")
