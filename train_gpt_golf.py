@@ -1,14 +1,293 @@
-"""Parameter Golf."""
+"""Parameter Golf: the best bits per byte from 16,000,000 bytes, ten minutes of training and ten of evaluation.
 
+    python data/download.py golf
+    RUN_ID=first torchrun --standalone --nproc_per_node=8 train_gpt_golf.py    train, export, score; again to resume
+    RUN_ID=first MODE=eval torchrun --standalone --nproc_per_node=8 train_gpt_golf.py
+    RUN_ID=first MODE=sample PROMPT="The sea" python train_gpt_golf.py
+    PRESET=tiny DATA_PATH=data/demo/text python train_gpt_golf.py              on a CPU
+    python train_gpt_golf.py --help                                            every setting
+
+The mathematics is that of record 1855 of openai/parameter-golf. Sections: settings, shared blocks, kernels, model,
+data, optimizer and schedule, training, export, evaluation, main. Shapes use T tokens, D width and L layers.
+"""
+
+import argparse
+import fcntl
 import json
+import math
 import os
 import re
-from collections.abc import Iterator
+import resource
+import signal
+import struct
+import sys
+import time
+import uuid
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import Field, asdict, dataclass, field, fields, replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple, cast, get_args
 
+import brotli
+import constriction
 import numpy as np
+import safetensors.torch
 import sentencepiece
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from tqdm import tqdm
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+# ======================================================================================================================
+# Settings
+# ======================================================================================================================
+
+
+# >>> shared: settings parser
+def setting(default: Any, meaning: str, low: float = 0, high: float = math.inf, choices: Sequence[str] = ()) -> Any:
+    """A field that is set by an UPPER_CASE variable or a --kebab-case flag. Numbers lie from `low` to `high`."""
+    return field(default=default, metadata={"meaning": meaning, "low": low, "high": high, "choices": choices})
+
+
+def parse_value(spec: Field, text: str) -> Any:
+    kind: Any = (get_args(spec.type) or [spec.type])[0]
+    low, high, choices = (spec.metadata[key] for key in ("low", "high", "choices"))
+    if kind is bool:
+        allowed, value = "0 or 1", {"0": False, "false": False, "1": True, "true": True}.get(text.strip().lower())
+    elif kind is str:
+        allowed, value = "one of " + ", ".join(choices), text if text in choices or not choices else None
+    else:
+        allowed = f"{'a whole' if kind is int else 'a'} number from {low}" + (
+            f" to {high}" if high < math.inf else " up"
+        )
+        try:
+            value = kind(text) if math.isfinite(kind(text)) and low <= kind(text) <= high else None
+        except ValueError:
+            value = None
+    if value is None:
+        raise UserError(f"{spec.name.upper()}={text!r} is not allowed: give {allowed}")
+    return value
+
+
+def given_settings(schema: type, arguments: Sequence[str], variables: Mapping[str, str]) -> dict[str, Any]:
+    """The values that the user gave. A flag wins over a variable, and an empty variable counts as unset."""
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout, allow_abbrev=False)
+    for spec in fields(schema):
+        options = f": {', '.join(spec.metadata['choices'])}" if spec.metadata["choices"] else ""
+        default = "" if spec.default in (None, "") else f" [{spec.default}]"
+        text = f"{spec.metadata['meaning']}{options}{default}".replace("%", "%%")
+        parser.add_argument(
+            "--" + spec.name.replace("_", "-"), help=text, default=variables.get(spec.name.upper()) or None
+        )
+    flags, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        raise UserError(f"{unknown[0]} is not a setting: --help lists them")
+    texts = vars(flags)
+    return {spec.name: parse_value(spec, texts[spec.name]) for spec in fields(schema) if texts[spec.name] is not None}
+
+
+def one_typo_apart(a: str, b: str) -> bool:
+    """Whether one character added, dropped, changed or swapped with its neighbour turns `a` into `b`."""
+    same = len(os.path.commonprefix([a, b]))
+    a, b = a[same:], b[same:]
+    return a != b and (a[1:] in (b, b[1:]) or a == b[1:] or a[1::-1] + a[2:] == b)
+
+
+def typo_warnings(schema: type, variables: Iterable[str]) -> list[str]:
+    known = [spec.name.upper() for spec in fields(schema)]
+    pairs = [(name, meant) for name in variables if name not in known for meant in known if one_typo_apart(name, meant)]
+    return [f"warning: {name} is not a setting and is ignored; did you mean {meant}?" for name, meant in pairs]
+
+
+# <<< shared: settings parser
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the forward pass depends on. The artifact stores these."""
+
+    vocab_size: int = setting(0, "tokens in the vocabulary; 0 takes the tokenizer's", high=65536)
+    num_layers: int = setting(11, "layers with weights of their own", low=1)
+    model_dim: int = setting(512, "width of the residual stream", low=8)
+    num_heads: int = setting(8, "query heads", low=1)
+    num_kv_heads: int = setting(4, "key and value heads", low=1)
+    mlp_mult: float = setting(4.0, "width of the MLP over MODEL_DIM", low=0.125)
+    logit_softcap: float = setting(30.0, "bound on the logits", low=1)
+    rope_base: float = setting(10000.0, "base of the rotary frequencies", low=1)
+    rope_dims: int = setting(16, "channels of each head that rotate; 0 is all")
+    xsa_last_n: int = setting(11, "last layers whose attention output loses its part along the token's own value")
+    num_loops: int = setting(2, "extra passes through the looped layers")
+    loop_start: int = setting(3, "first looped layer")
+    loop_end: int = setting(5, "last looped layer")
+    parallel_start_layer: int = setting(8, "first decoder layer with two lanes; 0 is none")
+    gate_window: int = setting(12, "channels that the head and smear gates read", low=1)
+    smear_gate_enabled: bool = setting(True, "add a gated share of the previous token's embedding")
+    sparse_attn_gate_enabled: bool = setting(True, "gate each head's output")
+    sparse_attn_gate_scale: float = setting(0.5, "factor on the head gates' logits")
+
+
+@dataclass(frozen=True)
+class Recipe(Shape):
+    """What the trained weights depend on. A resumed run must keep these."""
+
+    seed: int = setting(1337, "seed of the initial weights, calibration, adapters and samples", high=2**32)
+    iterations: int = setting(20000, "most steps", low=1)
+    max_wallclock_seconds: float = setting(600.0, "time for training and calibration; 0 is no limit")
+    gptq_reserve_seconds: float = setting(0.5, "least time kept for calibration; more if it measures slower")
+    train_batch_tokens: int = setting(786432, "tokens in a step", low=1)
+    batch_rows: int = setting(8, "packed rows in a step, dealt to the ranks", low=1)
+    train_seq_len: int = setting(2048, "longest attention segment in training", low=1)
+    enable_looping_at: float = setting(0.35, "share of the run after which the layers loop")
+    warmdown_frac: float = setting(0.85, "last share of the run, over which learning rates fall", high=1)
+    warmdown_iters: int | None = setting(None, "the same in steps; replaces WARMDOWN_FRAC")
+    min_lr: float = setting(0.1, "floor of the learning-rate factor", high=1)
+    tied_embed_init_std: float = setting(0.005, "initial deviation of the embedding")
+    qk_gain_init: float = setting(5.0, "initial gain of the queries")
+    matrix_lr: float = setting(0.026, "Muon's learning rate")
+    tied_embed_lr: float = setting(0.03, "the embedding's learning rate")
+    scalar_lr: float = setting(0.02, "learning rate of gains, gates and mixes")
+    muon_wd: float = setting(0.095, "Muon's weight decay")
+    embed_wd: float = setting(0.085, "the embedding's weight decay")
+    adam_wd: float = setting(0.02, "weight decay of gains, gates and mixes")
+    muon_momentum: float = setting(0.97, "Muon's final momentum", high=1)
+    muon_momentum_warmup_start: float = setting(0.92, "Muon's first momentum", high=1)
+    muon_momentum_warmup_steps: int = setting(1500, "steps between the two, in a run of FULL_RUN_STEPS")
+    muon_backend_steps: int = setting(5, "rounds of orthogonalisation", low=1, high=5)
+    beta1: float = setting(0.9, "AdamW's first beta", high=0.99999)
+    beta2: float = setting(0.99, "AdamW's second beta", high=0.99999)
+    adam_eps: float = setting(1e-8, "AdamW's epsilon", low=1e-30)
+    grad_clip_norm: float = setting(0.3, "largest norm of the averaged gradient; 0 is no limit")
+    ema_decay: float = setting(0.9965, "decay of the exported average, in a run of FULL_RUN_STEPS", high=1)
+    full_run_steps: int = setting(4900, "shorter runs shrink the momentum ramp and the average's horizon", low=1)
+
+
+@dataclass(frozen=True)
+class Settings(Recipe):
+    mode: str = setting("train", "what to do", choices=("train", "eval", "sample"))
+    preset: str = setting("full", "size of the defaults", choices=("full", "tiny"))
+    run_id: str = setting("", "name of the run under logs/; unset makes a new one")
+    data_dir: str = setting("data", "root of the downloaded data")
+    data_path: str = setting("", "folder of token shards; unset is the official set under DATA_DIR")
+    tokenizer_path: str = setting("", "the data's tokenizer; unset reads the folder's metadata")
+    caseops_enabled: bool | None = setting(None, "whether the data has case markers; unset asks the tokenizer")
+    artifact_dir: str = setting("", "folder of the compressed model; unset is the run's")
+    micro_batch_tokens: int | None = setting(None, "most tokens in a pass; unset goes by free memory", low=1)
+    checkpoint_every: int = setting(1000, "steps between checkpoints; 0 saves only at the end")
+    warmup_steps: int = setting(2, "untimed steps in each layer order, which are then undone", low=1)
+    train_log_every: int = setting(500, "steps between lines of training loss; 0 is never")
+    val_loss_every: int = setting(0, "steps between validations; 0 is only at the end")
+    val_batch_tokens: int = setting(524288, "tokens in BATCH_ROWS rows of plain validation", low=1)
+    eval_seq_len: int = setting(2048, "longest attention segment in plain validation and samples", low=1)
+    compile: bool = setting(True, "use the Triton kernels and torch.compile on a GPU")
+    attention: str = setting("auto", "back end", choices=("auto", "triton", "flash3", "torch", "sdpa"))
+    prompt: str = setting("", "text that MODE=sample continues")
+    sample_tokens: int = setting(120, "most tokens in a sample", low=1)
+    temperature: float = setting(0.8, "of the sample; 0 takes the likeliest token")
+    prequant_only: bool = setting(False, "stop before the export")
+    max_artifact_bytes: int = setting(16_000_000, "cap on this script plus the compressed model", low=1)
+    matrix_bits: int = setting(6, "bits of the layers' integers", low=2, high=8)
+    embed_bits: int = setting(7, "bits of the embedding's integers", low=2, high=8)
+    attn_clip_sigmas: float = setting(13.0, "range of attention's integers, in deviations of a row", low=0.1)
+    mlp_clip_sigmas: float = setting(11.5, "the same for the MLPs", low=0.1)
+    embed_clip_sigmas: float = setting(14.0, "the same for the embedding", low=0.1)
+    gptq_calibration_batches: int = setting(16, "rows' worth of random training windows for the Hessians", low=1)
+    lqer_enabled: bool = setting(True, "store low-rank corrections of the largest rounding errors")
+    lqer_rank: int = setting(4, "rank of a correction", low=1)
+    lqer_top_k: int = setting(3, "matrices that get one")
+    lqer_asym_group: int = setting(64, "values that share a scale in its right factor", low=1)
+    gated_attn_quant_gate: bool = setting(True, "store the head gates in 8 bits")
+    ttt_enabled: bool = setting(True, "adapt to validation text after scoring it")
+    ttt_eval_only: bool = setting(False, "the same as MODE=eval")
+    val_doc_fraction: float = setting(1.0, "share of the documents that the adapted score covers", low=1e-6, high=1)
+    ttt_lora_rank: int = setting(80, "rank of each document's adapters", low=1)
+    ttt_lora_alpha: float = setting(144.0, "their output is scaled by this over the rank")
+    ttt_lora_lr: float = setting(1e-4, "their learning rate")
+    ttt_beta1: float = setting(0.0, "their first beta", high=0.99999)
+    ttt_beta2: float = setting(0.99, "their second beta", high=0.99999)
+    ttt_weight_decay: float = setting(0.5, "their weight decay")
+    ttt_warm_start_a: bool = setting(True, "keep their input factor from batch to batch")
+    ttt_k_lora: bool = setting(True, "adapt the keys")
+    ttt_o_lora: bool = setting(True, "adapt attention's output")
+    ttt_mlp_lora: bool = setting(True, "adapt the MLP's output")
+    ttt_chunk_size: int = setting(48, "targets scored between two updates", low=1)
+    ttt_eval_seq_len: int = setting(2048, "context of the adapted pass", low=1)
+    ttt_batch_size: int = setting(64, "documents adapted side by side", low=1)
+    phased_ttt_num_phases: int = setting(3, "pauses in which all weights train on scored documents")
+    phased_ttt_prefix_docs: int | None = setting(None, "documents by the last pause; unset is 5%, at most 2500")
+    global_ttt_lr: float = setting(0.001, "learning rate in a pause")
+    global_ttt_momentum: float = setting(0.9, "momentum in a pause", high=1)
+    global_ttt_chunk_tokens: int = setting(32768, "tokens in a step of a pause", low=1)
+    global_ttt_grad_clip: float = setting(1.0, "largest gradient norm in a pause; 0 is no limit")
+
+
+TINY: dict[str, Any] = {
+    **{"num_layers": 4, "model_dim": 64, "num_heads": 4, "num_kv_heads": 2, "mlp_mult": 2.0, "rope_dims": 8},
+    **{"num_loops": 1, "loop_start": 1, "loop_end": 2, "parallel_start_layer": 3, "warmup_steps": 1},
+    **{"iterations": 120, "max_wallclock_seconds": 0.0, "train_batch_tokens": 2048, "train_log_every": 20},
+    **{"train_seq_len": 128, "eval_seq_len": 128, "val_batch_tokens": 16384, "global_ttt_chunk_tokens": 512},
+    **{"ttt_eval_seq_len": 128, "ttt_chunk_size": 64, "ttt_batch_size": 8, "ttt_lora_rank": 8, "ttt_lora_alpha": 16.0},
+}
+# Variables of the record and the baseline for which this script has only the value that their runs used.
+FIXED = {"TIE_EMBEDDINGS": "1", "PHASED_TTT_ENABLED": "1", "LQER_ASYM_ENABLED": "1", "SKIP_GATES_ENABLED": "1"}
+WITHOUT_EFFECT = ("COMPRESSOR", "EMBED_LR", "HEAD_LR", "EVAL_STRIDE", "FUSED_CE_ENABLED", "LQER_FACTOR_BITS")
+
+
+def check_settings(cfg: Settings) -> None:
+    head_dim, hidden = cfg.model_dim // cfg.num_heads, cfg.model_dim * cfg.mlp_mult
+    longest = max(cfg.train_seq_len, cfg.eval_seq_len, cfg.ttt_eval_seq_len)
+    loop_fits = not cfg.num_loops or cfg.loop_start <= cfg.loop_end < cfg.num_layers
+    rules = {
+        "MODEL_DIM must be a multiple of 8 x NUM_HEADS": cfg.model_dim % (8 * cfg.num_heads) == 0,
+        "NUM_HEADS must be a multiple of NUM_KV_HEADS": cfg.num_heads % cfg.num_kv_heads == 0,
+        "MODEL_DIM x MLP_MULT must be a multiple of 8": hidden % 8 == 0,
+        f"ROPE_DIMS must be even and at most the head size, {head_dim}": cfg.rope_dims in range(0, head_dim + 1, 2),
+        "GATE_WINDOW must be at most MODEL_DIM": cfg.gate_window <= cfg.model_dim,
+        "LOOP_START <= LOOP_END < NUM_LAYERS must hold, or set NUM_LOOPS=0": loop_fits,
+        "TRAIN_BATCH_TOKENS must be a multiple of BATCH_ROWS": cfg.train_batch_tokens % cfg.batch_rows == 0,
+        "TTT_CHUNK_SIZE must be at most TTT_EVAL_SEQ_LEN": cfg.ttt_chunk_size <= cfg.ttt_eval_seq_len,
+        f"MICRO_BATCH_TOKENS must hold the longest segment, {longest}": (cfg.micro_batch_tokens or longest) >= longest,
+        "RUN_ID must be a file name that does not start with a dot": not re.search(r"^\.|/|.{200}", cfg.run_id),
+        f"MODE={cfg.mode} needs the RUN_ID or ARTIFACT_DIR of a finished run": (
+            cfg.mode == "train" or cfg.run_id or cfg.artifact_dir
+        ),
+    }
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise UserError("; ".join(broken))
+
+
+def load_settings(arguments: Sequence[str], variables: Mapping[str, str]) -> Settings:
+    """Defaults, then the preset, then what a finished run was trained with, then the user's variables and flags."""
+    for name, value in FIXED.items():
+        if variables.get(name, value) != value:
+            raise UserError(f"{name}={variables[name]!r} is not allowed: this script only has {name}={value}")
+    given = given_settings(Settings, arguments, {"VAL_BATCH_TOKENS": variables.get("VAL_BATCH_SIZE", ""), **variables})
+    if given.get("ttt_eval_only"):
+        given.setdefault("mode", "eval")
+    saved, path = {}, Path("logs", given.get("run_id", ""), "settings.json")
+    if given.get("mode", "train") != "train" and path.is_file():
+        saved = read_json(path, RUN_VERSION)["settings"]
+        of_the_machine = ("attention", "compile", "micro_batch_tokens")
+        saved = {name: saved[name] for name in saved if hasattr(Settings, name) and name not in of_the_machine}
+    cfg = Settings(**(TINY if given.get("preset") == "tiny" else {}) | saved | given)
+    check_settings(cfg)
+    return cfg
+
+
+# ======================================================================================================================
+# Shared blocks
+# ======================================================================================================================
 
 
 # >>> shared: files
@@ -19,19 +298,19 @@ class UserError(Exception):
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary name that becomes `path` once the block ends well, so `path` is always whole."""
-    partial = path.with_name(path.name + ".partial")
+    temporary = path.with_name(path.name + ".partial")
     try:
-        yield partial
-        with partial.open("rb") as file:
+        yield temporary
+        with temporary.open("rb") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        temporary.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: dict) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(value, indent=2) + "\n")
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=2) + "\n")
 
 
 def read_json(path: Path, version: int) -> dict:
@@ -88,10 +367,9 @@ class Tokenizer:
     def _load_byte_level(self) -> None:
         import tokenizers
 
-        self.model = tokenizers.Tokenizer.from_file(str(self.path))
-        self.model.encode_special_tokens = True  # text that spells the BOS token stays text
-        (self.bos_id,) = self.model.get_added_tokens_decoder()
-        self.lengths = np.array([len(self.model.id_to_token(i)) for i in range(self.model.get_vocab_size())])
+        self.model: Any = tokenizers.Tokenizer.from_file(self.path).compile()
+        (self.bos_id,) = self.model.added_tokens
+        self.lengths = np.array([len(self.model.id_to_token(i) or "") for i in range(self.model.get_vocab_size())])
         self.lengths[self.bos_id] = 0
         self.spaced = self.boundary = np.zeros(len(self.lengths), dtype=bool)
         self.caseops = False
@@ -105,12 +383,14 @@ class Tokenizer:
         self.bos_id, self.caseops = model.bos_id(), set(CASE_MARKERS) <= set(pieces)
         self.boundary = np.array([model.is_control(i) or model.is_unknown(i) or model.is_unused(i) for i in ids])
         self.spaced = np.array([piece.startswith("▁") for piece in pieces])
-        lengths = [1 if model.is_byte(i) else len(pieces[i].removeprefix("▁").encode()) for i in ids]
+        texts = [piece.removeprefix("▁").replace("▁", " ") for piece in pieces]
+        lengths = [1 if model.is_byte(i) else len(texts[i].encode()) for i in ids]
         self.lengths = np.where(self.boundary, 0, lengths)
 
     def encode(self, text: str) -> list[int]:
-        if self.byte_level:
-            return self.model.encode(text).ids
+        if self.byte_level:  # text that spells the BOS token stays text
+            plain = {"add_special_tokens": False, "encode_special_tokens": True, "padding": None, "truncation": None}
+            return self.model.encode(text, **plain).ids
         return self.model.encode(to_caseops(text) if self.caseops else text)
 
     def decode(self, ids: list[int]) -> str:
@@ -136,8 +416,8 @@ def shard_header(count: int) -> bytes:
 
 
 def write_shard(path: Path, tokens: np.ndarray) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(shard_header(len(tokens)) + tokens.astype("<u2").tobytes())
+    with replacing(path) as temporary:
+        temporary.write_bytes(shard_header(len(tokens)) + tokens.astype("<u2").tobytes())
 
 
 def read_shard(path: Path) -> np.ndarray:
@@ -152,3 +432,2392 @@ def read_shard(path: Path) -> np.ndarray:
 
 
 # <<< shared: token shards
+
+
+# >>> shared: process group
+class World:
+    """The ranks of a launch. Tensors travel by NCCL or gloo; decisions by gloo, so that they never wait for a GPU."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.gpu, self.linked = torch.cuda.is_available(), "RANK" in os.environ
+        self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if self.gpu else torch.device("cpu")
+        self.dtype = torch.bfloat16 if self.gpu else torch.float32
+
+    def connect(self) -> None:
+        if self.linked:
+            dist.init_process_group("cpu:gloo,cuda:nccl" if self.gpu else "gloo")
+        with self.together():
+            if self.gpu and self.device.index >= torch.cuda.device_count():
+                raise UserError(f"this machine has {torch.cuda.device_count()} GPUs: lower --nproc_per_node")
+        if self.gpu:
+            torch.cuda.set_device(self.device)
+
+    def gather(self, value: Any) -> list:
+        values = [value] * self.size
+        if self.linked:
+            dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Raises on every rank what went wrong on any. The block itself must not communicate."""
+        message = ""
+        try:
+            yield
+        except (UserError, OSError) as error:
+            message = str(error)
+        if message := max(self.gather(message)):
+            raise UserError(message)
+
+    def lead(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` on rank 0 and gives every rank its result."""
+        with self.together():
+            result = [work() if self.rank == 0 else None]
+        if self.linked:
+            dist.broadcast_object_list(result, src=0)
+        return result[0]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.linked:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def max(self, *numbers: float) -> list[float]:
+        values = torch.tensor(numbers, dtype=torch.float64)
+        if self.linked:
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values.tolist()
+
+    def share(self, items: Sequence) -> Sequence:
+        return items[self.rank :: self.size]
+
+    def synchronize(self) -> None:
+        if self.gpu:
+            torch.cuda.synchronize()
+        self.max(0)
+
+
+def launch(main: Callable[[World], None]) -> None:
+    """Runs `main` on this rank. A UserError, which all ranks must raise alike, becomes one message."""
+    world = World()
+    try:
+        world.connect()
+        main(world)
+    except UserError as error:
+        if world.rank == 0:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        world.max(0)  # torchrun ends all ranks once one exits
+        sys.exit(1)
+    except OSError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    if world.linked:
+        world.synchronize()
+        dist.destroy_process_group()
+
+
+# <<< shared: process group
+
+
+# >>> shared: run log
+RUN_VERSION = 1
+PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989.4e12, "H200": 989.4e12, "A100": 312e12}  # dense bf16
+
+
+def utilisation(world: World, flops_per_second: float) -> float | None:
+    """The MFU of one rank, if its peak rate is known."""
+    name = torch.cuda.get_device_name() if world.gpu else ""
+    return next((flops_per_second / peak for model, peak in PEAK_FLOPS.items() if model in name), None)
+
+
+def peak_memory_mib(world: World) -> tuple[int, int]:
+    """Allocated and reserved GPU memory, or twice the process's resident size, on the rank that has most."""
+    if world.gpu:
+        sizes = torch.cuda.max_memory_allocated() >> 20, torch.cuda.max_memory_reserved() >> 20
+    else:
+        sizes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,) * 2
+    allocated, reserved = world.max(*sizes)
+    return int(allocated), int(reserved)
+
+
+class Log:
+    """Rank 0's lines, to the console and a file, with a progress bar on a terminal. Other ranks stay silent."""
+
+    def __init__(self, world: World, path: Path) -> None:
+        self.world, self.path, self.file = world, path, None
+        with world.together():
+            if world.rank == 0:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self.file = path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+                try:
+                    fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise UserError(f"another run is writing {path}: wait for it, or choose another RUN_ID") from None
+
+    def __call__(self, line: str, console: bool = True) -> None:
+        if self.file:
+            print(line, file=self.file)
+            if console:
+                tqdm.write(line)
+                sys.stdout.flush()
+
+    def header(self, source: str, settings: dict[str, Any]) -> None:
+        hardware = torch.cuda.get_device_name() if self.world.gpu else f"CPU, {torch.get_num_threads()} threads"
+        self(source + "=" * 100, console=False)
+        self(f"python:{sys.version.split()[0]} torch:{torch.__version__} triton:{triton.__version__}", console=False)
+        self("\n".join(f"{name.upper()}={value!r}" for name, value in settings.items()), console=False)
+        self(f"log:{self.path} ranks:{self.world.size} hardware:{hardware}")
+
+    def bar(self, title: str, done: float = 0) -> tqdm:
+        """A bar whose `n` runs from 0 to 1."""
+        hidden = self.file is None or not sys.stdout.isatty()
+        layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
+        return tqdm(desc=title, initial=done, total=1, bar_format=layout, file=sys.stdout, leave=False, disable=hidden)
+
+
+class Metrics:
+    """One JSON line a step. Lines after `step`, which a resumed run repeats, are dropped."""
+
+    def __init__(self, world: World, path: Path, step: int) -> None:
+        self.path = path if world.rank == 0 else None
+        with world.together():
+            if self.path and path.exists():
+                whole_lines = path.read_text().split("\n")[:-1]
+                with replacing(path) as temporary:
+                    temporary.write_text(
+                        "".join(f"{line}\n" for line in whole_lines if json.loads(line)["step"] <= step)
+                    )
+
+    def add(self, step: int, **values: float) -> None:
+        if self.path:
+            finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+            with self.path.open("a") as file:
+                print(json.dumps({"step": step} | finite), file=file)
+
+
+class Clock:
+    """Counts the seconds spent inside `running`, up to the end of the device's work on the slowest rank."""
+
+    def __init__(self, world: World, seconds: float = 0) -> None:
+        self.world, self.counted = world, seconds
+        self.since: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.counted + (0 if self.since is None else time.perf_counter() - self.since)
+
+    @contextmanager
+    def running(self) -> Iterator["Clock"]:
+        self.world.synchronize()
+        self.since = time.perf_counter()
+        yield self
+        self.world.synchronize()
+        (self.counted,), self.since = self.world.max(self.seconds), None
+
+
+class Readback:
+    """Numbers on their way from the device. Reading them a step later does not stall it."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values.to("cpu", non_blocking=True)
+        self.copied = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def read(self) -> list[float]:
+        if self.copied:
+            self.copied.synchronize()
+        return self.values.tolist()
+
+
+# <<< shared: run log
+
+
+# >>> shared: checkpoint
+def pack_tensors(tensors: Mapping[str, Tensor], facts: dict) -> bytes:
+    """A safetensors file that also holds `facts`, as JSON, and a checksum."""
+    packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    packed["facts"] = torch.tensor(list(json.dumps(facts).encode()), dtype=torch.uint8)
+    return safetensors.torch.save(packed | {"checksum": torch.tensor(checksum(packed))})
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> list[int]:
+    value = 0
+    for name in sorted(tensors):
+        value = zlib.crc32(tensors[name].numpy().reshape(-1).data, zlib.crc32(name.encode(), value))
+    return [value]
+
+
+def unpack_tensors(data: bytes, path: Path, version: int) -> tuple[dict[str, Tensor], dict]:
+    try:
+        tensors = safetensors.torch.load(data)
+        whole = tensors.pop("checksum").tolist() == checksum(tensors)
+    except (safetensors.SafetensorError, KeyError):
+        whole = False
+    if not whole:
+        raise UserError(f"{path} is cut short or damaged: restore it from a copy")
+    facts = json.loads(tensors.pop("facts").numpy().tobytes())
+    if facts["format_version"] != version:
+        raise UserError(f"{path} is not in format version {version}: use the release that wrote it")
+    return tensors, facts
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("checkpoint_*.safetensors"), reverse=True)
+
+
+def save_checkpoint(folder: Path, step: int, tensors: Mapping[str, Tensor], facts: dict) -> None:
+    """Writes a checkpoint and keeps one older one, in case this one is damaged later."""
+    path = folder / f"checkpoint_{step:09d}.safetensors"
+    with replacing(path) as temporary:
+        temporary.write_bytes(pack_tensors(tensors, facts | {"format_version": RUN_VERSION, "step": step}))
+    for older in [other for other in checkpoints_in(folder) if other < path][1:]:
+        older.unlink()
+
+
+def newest_checkpoint(folder: Path, log: Log) -> tuple[dict[str, Tensor], dict] | None:
+    paths = checkpoints_in(folder)
+    for path in paths:
+        try:
+            return unpack_tensors(path.read_bytes(), path, RUN_VERSION)
+        except UserError as error:
+            if path == paths[-1]:
+                raise
+            log(f"warning: {error}; trying the checkpoint before it")
+    return None
+
+
+def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if changes := [f"{name.upper()} was {was}, not {now[name]}" for name, was in saved.items() if now[name] != was]:
+        raise UserError(f"this run cannot resume, because {'; '.join(changes)}: undo that, or choose another RUN_ID")
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collects SIGTERM and Ctrl-C in a list, so that the run can save before it stops."""
+    received: list[int] = []
+    numbers = signal.SIGTERM, signal.SIGINT
+    handlers = [signal.signal(number, lambda number, _: received.append(number)) for number in numbers]
+    try:
+        yield received
+    finally:
+        for number, handler in zip(numbers, handlers, strict=True):
+            signal.signal(number, handler)
+
+
+# <<< shared: checkpoint
+
+
+# >>> shared: corpus
+def find_tokenizer(folder: Path, named: str) -> Tokenizer:
+    """The tokenizer that the user or the metadata names, or else the one of Parameter Golf's folder layout."""
+    if named:
+        return Tokenizer(Path(named))
+    if not folder.is_dir():
+        raise UserError(f"there is no data at {folder}: set DATA_PATH, or make some with a command in data/")
+    if (folder / "metadata.json").exists():
+        return Tokenizer(folder / read_json(folder / "metadata.json", DATA_VERSION).get("tokenizer", "tokenizer.model"))
+    variant = re.fullmatch(r"fineweb10B_sp(\d+)(.*)", folder.absolute().name)
+    if not variant:
+        raise UserError(f"{folder} has no metadata.json to name its tokenizer: set TOKENIZER_PATH")
+    return Tokenizer(folder.absolute().parent.parent / "tokenizers" / f"fineweb_{variant[1]}_bpe{variant[2]}.model")
+
+
+def shard_paths(folder: Path, name: str) -> list[Path]:
+    if paths := sorted(folder.glob(f"fineweb_{name}_[0-9]*.bin")):
+        return paths
+    raise UserError(f"{folder} has no fineweb_{name}_*.bin: check DATA_PATH, or download or prepare the data again")
+
+
+def first_document(path: Path, tokenizer: Tokenizer) -> int:
+    """Checks a shard's ids, and returns the position of its first BOS."""
+    tokens = read_shard(path)
+    if (largest := tokens.max(initial=0)) >= tokenizer.vocab_size:
+        raise UserError(f"{path} holds id {largest}, which {tokenizer.path} lacks: use the data's own tokenizer")
+    if not (is_bos := tokens == tokenizer.bos_id).any():
+        raise UserError(f"{path} has no BOS (id {tokenizer.bos_id}): prepare it with one before each document")
+    return int(is_bos.argmax())
+
+
+def open_training(world: World, folder: Path, tokenizer: Tokenizer) -> list[np.ndarray]:
+    """Each training shard from its first BOS on. The ranks share the checking."""
+    with world.together():
+        paths = shard_paths(folder, "train")
+        checked = {path.name: first_document(path, tokenizer) for path in world.share(paths)}
+        shards = [read_shard(path) for path in paths]
+    starts = {name: start for part in world.gather(checked) for name, start in part.items()}
+    return [np.asarray(shard[starts[path.name] :]) for path, shard in zip(paths, shards, strict=True)]
+
+
+def open_validation(folder: Path, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """The validation tokens, and the bytes of text behind each."""
+    paths = shard_paths(folder, "val")
+    for path in paths:
+        first_document(path, tokenizer)
+    tokens = np.concatenate([read_shard(path) for path in paths])
+    if tokenizer.caseops:  # the pieces would count 3 bytes for each marker
+        sizes = np.concatenate([read_shard(path) for path in shard_paths(folder, "val_bytes")])
+    else:
+        sizes = tokenizer.count_bytes(tokens)
+    if len(sizes) != len(tokens):
+        raise UserError(f"{folder}/fineweb_val_bytes_*.bin is not as long as the validation tokens: prepare both again")
+    if not sizes[1:].any():
+        raise UserError(f"{paths[0]} has no text to score: prepare the data with more validation documents")
+    return tokens, sizes
+
+
+# <<< shared: corpus
+
+
+# >>> shared: bits per byte
+class Score(NamedTuple):
+    val_loss: float
+    val_bpb: float
+    val_tokens: int
+    val_bytes: int
+
+    def line(self, digits: int = 8) -> str:
+        return f"val_loss:{self.val_loss:.{digits}f} val_bpb:{self.val_bpb:.{digits}f}"
+
+
+class Tally:
+    """Sums, in float64, the losses and bytes of the validation targets that this rank scores."""
+
+    def __init__(self, world: World, sizes: np.ndarray) -> None:
+        self.world, self.sizes, self.targets, self.bytes = world, sizes, 0, 0
+        self.nats = torch.zeros((), dtype=torch.float64, device=world.device)
+
+    def add(self, places: np.ndarray, losses: Tensor) -> None:
+        """`places` are the targets' positions in the validation tokens."""
+        self.nats += losses.detach().sum(dtype=torch.float64)
+        self.targets += len(places)
+        self.bytes += int(self.sizes[places].sum(dtype=np.int64))
+
+    def score(self) -> Score:
+        parts = self.world.gather((self.nats.item(), self.targets, self.bytes))
+        nats, targets, size = map(sum, zip(*parts, strict=True))
+        return Score(nats / targets, nats / math.log(2) / max(size, 1), targets, size)
+
+
+# <<< shared: bits per byte
+
+
+# >>> shared: attention
+class Segments(NamedTuple):
+    """How packed tokens divide into stretches that attend only within themselves."""
+
+    lengths: list[int]
+    bounds: Tensor  # int32: each start, then the end
+
+
+Attend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]  # causal; q, k, v and the result are [T, heads, size]
+
+
+def attend_sdpa(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+    parts = zip(*(x.transpose(0, 1)[None].split(segments.lengths, dim=2) for x in (q, k, v)), strict=True)
+    return torch.cat([F.scaled_dot_product_attention(*part, is_causal=True)[0].transpose(0, 1) for part in parts])
+
+
+def library_attention(name: str) -> Attend:
+    if name == "sdpa":
+        return attend_sdpa
+    if name == "torch":
+        from torch.nn.attention.varlen import varlen_attn
+
+        varlen: Callable = partial(varlen_attn, window_size=(-1, 0))
+    elif find_spec("kernels") and not find_spec("flash_attn_interface"):
+        from kernels import get_kernel
+
+        varlen = partial(get_kernel("kernels-community/flash-attn3", version=1).flash_attn_varlen_func, causal=True)
+    else:
+        from flash_attn_interface import flash_attn_varlen_func
+
+        varlen = partial(flash_attn_varlen_func, causal=True)
+    return lambda q, k, v, parts: varlen(q, k, v, parts.bounds, parts.bounds, max(parts.lengths), max(parts.lengths))
+
+
+def choose_attention(world: World, log: Log, names: Sequence[str], error_of: Callable[[str], float]) -> str:
+    """The first back end that runs on every rank and stays close to the twin, as `error_of` measures it."""
+    reasons = []
+    for name in names:
+        try:
+            error = error_of(name)
+            reason = "" if error < 0.05 else f"it is {error:.2g} away from the twin"
+        except Exception as failure:  # a broken package can raise anything, at import or at its first launch
+            reason = f"{type(failure).__name__}: {str(failure).strip()[:160]}".splitlines()[0]
+        if not (reason := max(world.gather(reason))):
+            log(f"attention:{name}" + "".join(f" ({reason})" for reason in reasons))
+            return name
+        reasons.append(f"not {name}: {reason}")
+    raise UserError(f"no ATTENTION back end works ({'; '.join(reasons)}): try ATTENTION=auto")
+
+
+# <<< shared: attention
+
+
+# >>> shared: sharded stack
+class ShardedStack:
+    """A stack of matrices of which each rank updates a few: gradients are scattered, and updates gathered."""
+
+    def __init__(self, world: World, weights: nn.Parameter) -> None:
+        self.world, self.weights, self.each = world, weights, -(-len(weights) // world.size)
+        self.all_grads = weights.new_zeros(self.each * world.size, *weights.shape[1:])
+        self.grads = torch.zeros_like(self.all_grads[: self.each]) if world.linked else self.all_grads
+        self.final_pass, self.transfer = False, None
+        weights.grad = self.all_grads[: len(weights)]
+        self.hook = weights.register_post_accumulate_grad_hook(self.scatter)
+
+    def scatter(self, _: Tensor) -> None:
+        """Starts the sum over ranks as soon as the step's last backward pass has finished this stack."""
+        if self.final_pass and self.world.linked:
+            self.transfer = dist.reduce_scatter_tensor(self.grads, self.all_grads, async_op=True)
+
+    def gather(self, mine: Tensor) -> Tensor:
+        """Starts joining every rank's part. The result is whole after `wait`."""
+        if not self.world.linked:
+            return mine
+        whole = mine.new_empty(self.all_grads.shape)
+        self.transfer = dist.all_gather_into_tensor(whole, mine.contiguous(), async_op=True)
+        return whole[: len(self.weights)]
+
+    def wait(self) -> None:
+        if self.transfer:
+            self.transfer.wait()
+        self.transfer = None
+
+    def load(self, mine: Tensor, whole: Tensor) -> None:
+        part = whole[self.world.rank * self.each :][: self.each]
+        mine.zero_()[: len(part)] = part
+
+
+# <<< shared: sharded stack
+
+
+# >>> shared: orthogonalisation
+POLAR_EXPRESS = (  # Amsel, Persson, Musco and Gower, 2025
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+def orthogonalise(stack: Tensor, rounds: int) -> Tensor:
+    """Moves the singular values of each matrix towards 1."""
+    if stack.shape[1] > stack.shape[2]:
+        return orthogonalise(stack.mT, rounds).mT
+    x = stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    for a, b, c in POLAR_EXPRESS[:rounds]:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+# <<< shared: orthogonalisation
+
+
+# >>> shared: chunked head
+RowLosses = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # logits, targets -> losses, gradient of the logits
+HEAD_LOGITS = 1 << 27  # held at one time
+
+
+def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
+
+
+class ChunkedHead(torch.autograd.Function):
+    """The summed loss, and each target's. Gradients are taken chunk by chunk, so no logits are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, row_losses: RowLosses) -> tuple:
+        rows, table = max(1, HEAD_LOGITS // len(weight)), weight.to(hidden.dtype)
+        d_hidden, d_weight, losses = torch.empty_like(hidden), torch.zeros_like(weight), []
+        for x, y, d_x in zip(hidden.split(rows), targets.split(rows), d_hidden.split(rows), strict=True):
+            loss, d_logits = row_losses(x @ table.T, y)
+            losses.append(loss)
+            if ctx.needs_input_grad[0]:
+                torch.mm(d_logits, table, out=d_x)
+                d_weight += matmul_fp32(d_logits.T, x)
+        ctx.save_for_backward(d_hidden, d_weight)
+        ctx.mark_non_differentiable(each := torch.cat(losses))
+        return each.sum(), each
+
+    @staticmethod
+    def backward(ctx: Any, d_sum: Tensor, _: Tensor) -> tuple:
+        d_hidden, d_weight = ctx.saved_tensors
+        return d_hidden * d_sum.to(d_hidden.dtype), d_weight * d_sum, None, None
+
+
+# <<< shared: chunked head
+
+
+# >>> shared: matmul with epilogue
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def matmul_kernel(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    side: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = a.block_shape[0]
+    COLUMNS: tl.constexpr = b.block_shape[0]
+    row = tl.program_id(0) // tl.cdiv(N, COLUMNS) * ROWS
+    column = tl.program_id(0) % tl.cdiv(N, COLUMNS) * COLUMNS
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in range(0, K, a.block_shape[1]):
+        total = tl.dot(a.load([row, k]), b.load([column, k]).T, total)
+    out.store([row, column], EPILOGUE(total, side, row, column).to(out.dtype))
+
+
+def matmul(a: Tensor, b: Tensor, epilogue: Callable, tiling: Tiling, side: Tensor | None = None) -> Tensor:
+    """`epilogue(tile of a @ b.T, side, row, column)`, where `side` has the result's shape."""
+    out, tile = a.new_empty(len(a), len(b)), [tiling.rows, tiling.columns]
+    matmul_kernel[(triton.cdiv(len(a), tiling.rows) * triton.cdiv(len(b), tiling.columns),)](
+        TensorDescriptor.from_tensor(a.contiguous(), [tiling.rows, tiling.depth]),
+        TensorDescriptor.from_tensor(b.contiguous(), [tiling.columns, tiling.depth]),
+        TensorDescriptor.from_tensor(out, tile),
+        None if side is None else TensorDescriptor.from_tensor(side, tile),
+        *(*b.shape, epilogue),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    return out
+
+
+# <<< shared: matmul with epilogue
+
+
+# >>> shared: artifact container
+ARTIFACT_MAGIC, ARTIFACT_VERSION = b"PENT", 1
+ARTIFACT_HEADER = struct.Struct("<4sII")  # magic, CRC-32 of the rest, length of the brotli part
+
+
+def entropy_model(counts: Tensor) -> Any:
+    return constriction.stream.model.Categorical(counts.double().numpy(), perfect=False)
+
+
+def pack_artifact(tensors: Mapping[str, Tensor], facts: dict) -> bytes:
+    """int8 tensors are ANS-coded, each by its own histogram. The histograms and all else go through brotli."""
+    integers = {name: tensor.cpu() for name, tensor in tensors.items() if tensor.dtype == torch.int8}
+    others, coder = (
+        {name: tensors[name] for name in tensors if name not in integers},
+        constriction.stream.stack.AnsCoder(),
+    )
+    for name, tensor in reversed(integers.items()):
+        symbols = tensor.flatten().int() + 128
+        others[name] = torch.bincount(symbols, minlength=256).int()
+        coder.encode_reverse(symbols.numpy(), entropy_model(others[name]))
+    shapes = {name: list(tensor.shape) for name, tensor in integers.items()}
+    side = brotli.compress(pack_tensors(others, facts | {"format_version": ARTIFACT_VERSION, "integers": shapes}))
+    body = side + coder.get_compressed().astype("<u4").tobytes()
+    return ARTIFACT_HEADER.pack(ARTIFACT_MAGIC, zlib.crc32(body), len(side)) + body
+
+
+def unpack_artifact(data: bytes, path: Path) -> tuple[dict[str, Tensor], dict]:
+    body = data[ARTIFACT_HEADER.size :]
+    magic, crc, length = ARTIFACT_HEADER.unpack_from(data.ljust(ARTIFACT_HEADER.size))
+    if magic != ARTIFACT_MAGIC or crc != zlib.crc32(body) or not 0 < length <= len(body):
+        raise UserError(f"{path} is cut short, damaged or not an artifact: restore it from a copy")
+    tensors, facts = unpack_tensors(brotli.decompress(body[:length]), path, ARTIFACT_VERSION)
+    coder = constriction.stream.stack.AnsCoder(np.frombuffer(body[length:], "<u4").copy())
+    for name, shape in facts.pop("integers").items():
+        symbols = coder.decode(entropy_model(tensors[name]), math.prod(shape))
+        tensors[name] = torch.from_numpy(symbols - 128).to(torch.int8).view(shape)
+    return tensors, facts
+
+
+# <<< shared: artifact container
+
+
+# ======================================================================================================================
+# Kernels. Each operation has a plain twin, which defines it and runs on a CPU, and a fused form for the GPU.
+# ======================================================================================================================
+
+EPSILON = tl.constexpr(2.0**-23)  # of every RMS norm
+TILE = tl.constexpr(64)  # tokens of a segment that attention takes at a time
+
+
+class Batch(NamedTuple):
+    """Segments packed into one row of T tokens."""
+
+    inputs: Tensor
+    previous: Tensor  # the id that is smeared into each input, or -1
+    targets: Tensor  # -1 is not scored
+    positions: Tensor  # within the segment
+    tiles: Tensor  # int32 [tiles, 3]: first token, and the start and end of its segment
+    segments: Segments
+
+
+def rms_norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=EPSILON.value)
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPSILON)[:, None]
+
+
+@triton.jit
+def through_norm(grad: tl.tensor, unit: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The gradient of x, from that of unit = x * scale, its RMS norm."""
+    return scale * (grad - unit * (tl.sum(grad * unit, 1) / WIDTH)[:, None])
+
+
+@triton.jit
+def row_block(block: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr) -> tuple:
+    """The rows and columns of one block of a [count, D] tensor, and which of them exist."""
+    row = (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = tl.arange(0, triton.next_power_of_2(D))[None, :]
+    return row, column, (row < count) & (column < D)
+
+
+def over_rows(kernel: Any, like: Tensor, *arguments: Any, programs: int | None = None) -> None:
+    """Launches a kernel that takes whole rows of a [T, D] tensor, two at a time."""
+    warps = min(16, triton.next_power_of_2(triton.cdiv(like.shape[1], 256)))
+    kernel[(programs or triton.cdiv(len(like), 2),)](*arguments, len(like), 2, like.shape[1], num_warps=warps)
+
+
+# ---- Embedding: a token's row plus a gated share of the previous token's
+
+
+def embed_twin(table: Tensor, gates: Tensor, batch: Batch, dtype: torch.dtype) -> Tensor:
+    smear = gates[:, None] * F.embedding(batch.previous.clamp(min=0), table)
+    return (F.embedding(batch.inputs, table) + smear).to(dtype)
+
+
+@triton.jit(do_not_specialize=["count"])
+def embed_kernel(
+    table: tl.tensor, gates: tl.tensor, inputs: tl.tensor, previous: tl.tensor, x: tl.tensor,
+    d_table: tl.tensor, d_gates: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes x or, given places for the gradients, reads x as its gradient."""
+    row, column, live = row_block(tl.program_id(0), count, ROWS, D)
+    own = tl.load(inputs + row, row < count, 0) * D + column
+    before = tl.maximum(tl.load(previous + row, row < count, 0), 0) * D + column
+    gate, smear = tl.load(gates + row, row < count, 0.0), tl.load(table + before, live, 0.0)
+    if d_table is None:
+        tl.store(x + row * D + column, tl.load(table + own, live) + gate * smear, live)
+    else:
+        grad = tl.load(x + row * D + column, live, 0.0).to(tl.float32)
+        tl.store(d_gates + row, tl.sum(grad * smear, 1)[:, None], row < count)
+        tl.atomic_add(d_table + own, grad, live, sem="relaxed")
+        tl.atomic_add(d_table + before, gate * grad, live, sem="relaxed")
+
+
+class Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, gates: Tensor, batch: Batch, dtype: torch.dtype) -> Tensor:
+        x = table.new_empty(len(gates), table.shape[1], dtype=dtype)
+        ctx.save_for_backward(table, gates, batch.inputs, batch.previous)
+        over_rows(embed_kernel, x, table, gates, batch.inputs, batch.previous, x, None, None)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, d_x: Tensor) -> tuple:
+        table, gates, inputs, previous = ctx.saved_tensors
+        d_table, d_gates = torch.zeros_like(table), torch.empty_like(gates)
+        over_rows(embed_kernel, d_x, table, gates, inputs, previous, d_x.contiguous(), d_table, d_gates)
+        return d_table, d_gates, None, None
+
+
+# ---- Norm and mix. Both hand their inputs back: the gradient of later uses then arrives in the backward kernel,
+# ---- which adds to it on the way, and autograd needs no pass of its own over [T, D] for the sum.
+
+
+def norm_twin(x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
+    return x, (gain * rms_norm(x)).to(x.dtype)
+
+
+@triton.jit(do_not_specialize=["count"])
+def norm_kernel(
+    x: tl.tensor,
+    n: tl.tensor,
+    scales: tl.tensor,
+    gain: tl.tensor,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    row, column, live = row_block(tl.program_id(0), count, ROWS, D)
+    value = tl.load(x + row * D + column, live, 0.0).to(tl.float32)
+    scale = gain * inverse_rms(value, D)
+    tl.store(n + row * D + column, value * scale, live)
+    tl.store(scales + row, scale, row < count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def norm_backward_kernel(
+    n: tl.tensor, scales: tl.tensor, d_n: tl.tensor, d_later: tl.tensor, d_x: tl.tensor, gain: tl.tensor,
+    count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, live = row_block(tl.program_id(0), count, ROWS, D)
+    at = row * D + column
+    unit, grad = tl.load(n + at, live, 0.0).to(tl.float32) / gain, tl.load(d_n + at, live, 0.0).to(tl.float32)
+    later = tl.load(d_later + at, live, 0.0)
+    tl.store(d_x + at, later + through_norm(grad, unit, tl.load(scales + row, row < count, 0.0), D), live)
+
+
+class Norm(torch.autograd.Function):
+    """Keeps only its result, so the caller may go on to add to x in place."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
+        n, scales, ctx.gain = torch.empty_like(x), x.new_empty(len(x), dtype=torch.float32), gain
+        over_rows(norm_kernel, x, x, n, scales, gain)
+        ctx.save_for_backward(n, scales)
+        return x.detach(), n
+
+    @staticmethod
+    def backward(ctx: Any, d_later: Tensor, d_n: Tensor) -> tuple:
+        d_x = torch.empty_like(ctx.saved_tensors[0])
+        over_rows(norm_backward_kernel, d_x, *ctx.saved_tensors, d_n.contiguous(), d_later.contiguous(), d_x, ctx.gain)
+        return d_x, None
+
+
+def mix_twin(keep: bool, gain: float | None, *operands: Tensor) -> tuple:
+    """From [T, D] streams followed by as many [D] weights: their weighted sum if `keep`, its norm if `gain`."""
+    streams, weights = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    total = torch.stack([stream * weight for stream, weight in zip(streams, weights, strict=True)]).sum(0)
+    dtype = streams[0].dtype
+    return total.to(dtype, copy=True) if keep else None, (gain * rms_norm(total)).to(dtype) if gain else None, *streams
+
+
+@triton.jit
+def weighted_sum(
+    streams: tl.tuple, weights: tl.tuple, at: tl.tensor, column: tl.tensor, live: tl.tensor, D: tl.constexpr
+) -> tuple:
+    total, values = tl.zeros(at.shape, tl.float32), ()
+    for i in tl.static_range(len(streams)):
+        value = tl.load(streams[i] + at, live, 0.0)
+        total += value * tl.load(weights[i] + column, column < D, 0.0)
+        values += (value,)  # type: ignore[assignment]
+    return total, values
+
+
+# Which tensors are present is a run-time bit mask, because every compiled variant adds to the cold start.
+@triton.jit(do_not_specialize=["present", "count"])
+def mix_kernel(
+    streams: tl.tuple, weights: tl.tuple, z: tl.tensor, n: tl.tensor, present: tl.tensor, gain: tl.tensor,
+    count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, live = row_block(tl.program_id(0), count, ROWS, D)
+    at = row * D + column
+    total, _ = weighted_sum(streams, weights, at, column, live, D)
+    tl.store(z + at, total, live & (present & 1 != 0))
+    tl.store(n + at, total * (gain * inverse_rms(total, D)), live & (present & 2 != 0))
+
+
+@triton.jit(do_not_specialize=["present", "count"])
+def mix_backward_kernel(
+    streams: tl.tuple, weights: tl.tuple, grads: tl.tuple, d_streams: tl.tuple, d_weights: tl.tensor,
+    present: tl.tensor, gain: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    """`grads` are those of z, n and each stream's later uses. Each program sums the weights' over its rows."""
+    _, column, _ = row_block(0, count, ROWS, D)
+    sums: tl.tuple = ()
+    for _ in tl.static_range(len(streams)):
+        sums += (tl.zeros(column.shape, tl.float32),)
+    for block in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
+        row, column, live = row_block(block, count, ROWS, D)
+        at = row * D + column
+        incoming: tl.tuple = ()
+        for i in tl.static_range(len(grads)):
+            incoming += (tl.load(grads[i] + at, live & (present >> i & 1 != 0), 0.0),)
+        total, values = weighted_sum(streams, weights, at, column, live, D)
+        scale = inverse_rms(total, D)
+        grad = incoming[0] + through_norm(incoming[1].to(tl.float32), total * scale, gain * scale, D)
+        updated: tl.tuple = ()
+        for i in tl.static_range(len(streams)):
+            tl.store(d_streams[i] + at, incoming[2 + i] + grad * tl.load(weights[i] + column, column < D, 0.0), live)
+            updated += (sums[i] + tl.sum(grad * values[i], 0)[None, :],)
+        sums = updated
+    for i in tl.static_range(len(streams)):
+        tl.store(d_weights + (tl.program_id(0) * len(streams) + i) * D + column, sums[i], column < D)
+
+
+def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
+    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
+    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
+
+
+class Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, keep: bool, gain: float | None, *operands: Tensor) -> tuple:
+        ctx.count, ctx.gain = len(operands) // 2, gain or 0.0
+        streams, weights = operands[: ctx.count], operands[ctx.count :]
+        results = [torch.empty_like(streams[0]) if wanted else None for wanted in (keep, gain)]
+        places, present = with_stand_ins(results, streams[0])
+        over_rows(mix_kernel, streams[0], streams, weights, *places, present, ctx.gain)
+        ctx.save_for_backward(*operands)
+        ctx.set_materialize_grads(False)
+        return *results, *(stream.detach() for stream in streams)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple:
+        streams, weights = ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
+        (places, present), programs = with_stand_ins(grads, streams[0]), min(2112, len(streams[0]))  # 16 for each SM
+        d_streams, d_weights = (
+            tuple(map(torch.empty_like, streams)),
+            weights[0].new_empty(programs, ctx.count, len(weights[0])),
+        )
+        arguments = streams, weights, places, d_streams, d_weights, present, ctx.gain
+        over_rows(mix_backward_kernel, streams[0], *arguments, programs=programs)
+        return None, None, *d_streams, *d_weights.sum(0)
+
+
+# ---- Projection to queries, keys and values, and of the first few channels to the head gates
+
+
+def project_twin(n: Tensor, qkv: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+    return n @ qkv.T, n[:, : gate.shape[1]] @ gate.T
+
+
+class Project(torch.autograd.Function):
+    """The twin, with a backward pass that adds the gates' few channels in place."""
+
+    @staticmethod
+    def forward(ctx: Any, n: Tensor, qkv: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(n, qkv, gate)
+        return project_twin(n, qkv, gate)
+
+    @staticmethod
+    def backward(ctx: Any, d_qkv: Tensor, d_gates: Tensor) -> tuple:
+        n, qkv, gate = ctx.saved_tensors
+        d_n, window = d_qkv @ qkv, gate.shape[1]
+        d_n[:, :window].addmm_(d_gates, gate)
+        return (d_n, d_qkv.T @ n, d_gates.T @ n[:, :window]) if ctx.needs_input_grad[1] else (d_n, None, None)
+
+
+# ---- Heads: norm, rotation, query gain, attention, XSA and gate
+
+
+def before_attention(qkv: Tensor, gains: Tensor, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """qkv is [T, heads + 2 kv_heads, size]. `turns` holds a cosine and a sine for each pair of rotating channels."""
+    heads, kv_heads, turned = len(gains), (qkv.shape[1] - len(gains)) // 2, turns.shape[1]
+    unit = rms_norm(qkv[:, : heads + kv_heads])
+    (a, b), (cos, sin) = (x.unflatten(-1, (-1, 2)).unbind(-1) for x in (unit[..., :turned], turns[:, None]))
+    rotated = torch.stack([a * cos + b * sin, b * cos - a * sin], -1).flatten(-2)
+    q, k = torch.cat([rotated, unit[..., turned:]], -1).split([heads, kv_heads], 1)
+    # The libraries are faster on repeated keys and values than on grouped ones.
+    k, v = (x.to(qkv.dtype).repeat_interleave(heads // kv_heads, 1) for x in (k, qkv[:, heads + kv_heads :]))
+    return (q * gains[:, None]).to(qkv.dtype), k, v
+
+
+def after_attention(y: Tensor, v: Tensor, gates: Tensor, xsa: bool) -> Tensor:
+    out, own = y.float(), F.normalize(v.float(), dim=-1)
+    if xsa:
+        out = out - (out * own).sum(-1, keepdim=True) * own
+    return (out * gates.float().sigmoid()[..., None]).to(y.dtype).flatten(1)
+
+
+def heads_twin(
+    qkv: Tensor, gates: Tensor, gains: Tensor, turns: Tensor, xsa: bool, batch: Batch,
+    attend: Attend = attend_sdpa, before: Callable = before_attention, after: Callable = after_attention,
+) -> Tensor:  # fmt: skip
+    q, k, v = before(qkv, gains, turns[batch.positions])
+    return after(attend(q, k, v, batch.segments), v, gates, xsa)
+
+
+# The kernels take SHAPE = (heads, kv_heads, size, turned). A query tile has TILE rows: a few tokens, each with all the
+# heads that share one key head. Scores are in units of log 2.
+
+
+@triton.jit
+def rotate(x: tl.tensor, turns: tl.tensor, position: tl.tensor, SIGN: tl.constexpr, TURNED: tl.constexpr) -> tl.tensor:
+    channel = tl.arange(0, x.shape[1])[None, :]
+    turn = tl.load(turns + position[:, None] * TURNED + channel, channel < TURNED, 0.0)
+    turn = tl.where(channel < TURNED, turn, 1.0 - channel % 2)
+    cos, sin = tl.split(tl.reshape(turn, (x.shape[0], x.shape[1] // 2, 2)))
+    a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(a * cos + SIGN * b * sin, b * cos - SIGN * a * sin), x.shape)
+
+
+@triton.jit
+def head_rows(token: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """Offsets into a [T, HEADS, SIZE] tensor."""
+    return ((token.to(tl.int64) * HEADS + head) * SIZE)[:, None] + tl.arange(0, SIZE)[None, :]
+
+
+@triton.jit
+def load_unit(qkv: tl.tensor, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+    x = tl.load(qkv + head_rows(token, head, SHAPE[0] + 2 * SHAPE[1], SHAPE[2])).to(tl.float32)
+    scale = inverse_rms(x, SHAPE[2])
+    return x * scale, scale
+
+
+@triton.jit
+def load_own_value(qkv: tl.tensor, token: tl.tensor, kv: tl.tensor, xsa: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+    """The value at unit length, and 1 over its length. Both are 0 without XSA."""
+    v = tl.load(qkv + head_rows(token, SHAPE[0] + SHAPE[1] + kv, SHAPE[0] + 2 * SHAPE[1], SHAPE[2])).to(tl.float32)
+    scale = xsa * tl.rsqrt(tl.maximum(tl.sum(v * v, 1), 1e-24))[:, None]
+    return v * scale, scale
+
+
+@triton.jit
+def load_tile(tiles: tl.tensor, tile: tl.tensor) -> tuple:
+    return tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
+
+
+@triton.jit
+def query_tile(tiles: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+    """This program's rows. `slot` is their place in tensors of [kv_heads, T, heads of the group]."""
+    GROUP: tl.constexpr = SHAPE[0] // SHAPE[1]
+    diagonal, start, end = load_tile(tiles, tl.program_id(0) // SHAPE[0])
+    kv, row = tl.program_id(0) % SHAPE[1], tl.arange(0, TILE)
+    first = diagonal + tl.program_id(0) // SHAPE[1] % GROUP * (TILE // GROUP)
+    token = tl.minimum(first + row // GROUP, end - 1)
+    slot = (kv * count + token) * GROUP + row % GROUP
+    return kv, start, diagonal, first, end, token, kv * GROUP + row % GROUP, slot, first + row // GROUP < end
+
+
+@triton.jit
+def key_tile(keys: tl.tensor, qkv: tl.tensor, token: tl.tensor, kv: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+    k = tl.load(keys + head_rows(token, kv, SHAPE[1], SHAPE[2]))
+    return k, tl.load(qkv + head_rows(token, SHAPE[0] + SHAPE[1] + kv, SHAPE[0] + 2 * SHAPE[1], SHAPE[2]))
+
+
+@triton.jit
+def keys_kernel(qkv: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor, SHAPE: tl.constexpr) -> None:
+    first, start, end = load_tile(tiles, tl.program_id(0) // SHAPE[1])
+    kv, token = tl.program_id(0) % SHAPE[1], tl.minimum(first + tl.arange(0, TILE), end - 1)
+    unit, _ = load_unit(qkv, token, SHAPE[0] + kv, SHAPE)
+    k = rotate(unit, turns, token - start, 1, SHAPE[3])
+    tl.store(keys + head_rows(token, kv, SHAPE[1], SHAPE[2]), k, (first + tl.arange(0, TILE) < end)[:, None])
+
+
+@triton.jit
+def attend_tile(
+    q: tl.tensor, keys: tl.tensor, qkv: tl.tensor, kv: tl.tensor, start: tl.tensor, diagonal: tl.tensor,
+    end: tl.tensor, token: tl.tensor, SHIFT: tl.constexpr, SHAPE: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The softmax-weighted values and the log of the weights' sum, with a running maximum only if SHIFT."""
+    key = diagonal + tl.arange(0, TILE)
+    k, v = key_tile(keys, qkv, tl.minimum(key, end - 1), kv, SHAPE)
+    scores = tl.where(key[None, :] <= token[:, None], tl.dot(q, k.T), -float("inf"))
+    top = tl.max(scores, 1) if SHIFT else tl.zeros((TILE,), tl.float32)
+    weights = tl.exp2(scores - top[:, None])
+    total, out = tl.sum(weights, 1), tl.dot(weights.to(v.dtype), v)
+    for first in range(start, diagonal, TILE):
+        k, v = key_tile(keys, qkv, first + tl.arange(0, TILE), kv, SHAPE)
+        scores = tl.dot(q, k.T)
+        if SHIFT:
+            higher = tl.maximum(top, tl.max(scores, 1))
+            fade = tl.exp2(top - higher)
+            top, total, out, scores = higher, total * fade, out * fade[:, None], scores - higher[:, None]
+        weights = tl.exp2(scores)
+        total, out = total + tl.sum(weights, 1), tl.dot(weights.to(v.dtype), v, out)
+    return out * (1 / total)[:, None], top + tl.log2(total)
+
+
+@triton.jit(do_not_specialize=["count"])
+def heads_kernel(
+    qkv: tl.tensor, gates: tl.tensor, gains: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor,
+    y: tl.tensor, log_sums: tl.tensor, alongs: tl.tensor, xsa: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr,
+) -> None:  # fmt: skip
+    kv, start, diagonal, first, end, token, head, slot, live = query_tile(tiles, count, SHAPE)
+    if first >= end:
+        return
+    gain = tl.load(gains + head) * (1.4426950408889634 * SHAPE[2] ** -0.5)
+    unit, _ = load_unit(qkv, token, head, SHAPE)
+    q = (rotate(unit, turns, token - start, 1, SHAPE[3]) * gain[:, None]).to(keys.dtype.element_ty)
+    # Normalised queries and keys bound the scores. Unless a gain is large, their powers fit in fp32 as they are.
+    if tl.max(tl.abs(gain)) * SHAPE[2] < 90:
+        out, log_sum = attend_tile(q, keys, qkv, kv, start, diagonal, end, token, False, SHAPE)
+    else:
+        out, log_sum = attend_tile(q, keys, qkv, kv, start, diagonal, end, token, True, SHAPE)
+    own, _ = load_own_value(qkv, token, kv, xsa, SHAPE)
+    along = tl.sum(out * own, 1)
+    gate = tl.sigmoid(tl.load(gates + token * SHAPE[0] + head).to(tl.float32))
+    tl.store(
+        y + head_rows(token, head, SHAPE[0], SHAPE[2]), (out - along[:, None] * own) * gate[:, None], live[:, None]
+    )
+    tl.store(log_sums + slot, log_sum, live)
+    tl.store(alongs + slot, along, live)
+
+
+@triton.jit(do_not_specialize=["count"])
+def queries_backward_kernel(
+    qkv: tl.tensor, gates: tl.tensor, gains: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor,
+    y: tl.tensor, log_sums: tl.tensor, alongs: tl.tensor, d_y: tl.tensor, d_qkv: tl.tensor, d_gates: tl.tensor,
+    d_gains: tl.tensor, queries: tl.tensor, d_outs: tl.tensor, deltas: tl.tensor, xsa: tl.tensor, count: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Goes back through the gate and XSA, then to the queries. Leaves `queries`, `d_outs` and `deltas` for the keys."""
+    HEADS: tl.constexpr = SHAPE[0]
+    GROUP: tl.constexpr = HEADS // SHAPE[1]
+    SIZE: tl.constexpr = SHAPE[2]
+    kv, start, diagonal, first, end, token, head, slot, live = query_tile(tiles, count, SHAPE)
+    if first >= end:
+        return
+    result = tl.load(y + head_rows(token, head, HEADS, SIZE)).to(tl.float32)
+    grad = tl.load(d_y + head_rows(token, head, HEADS, SIZE)).to(tl.float32)
+    gate = tl.sigmoid(tl.load(gates + token * HEADS + head).to(tl.float32))
+    own, inverse_length = load_own_value(qkv, token, kv, xsa, SHAPE)
+    delta, grad_along = tl.sum(grad * result, 1), tl.sum(grad * own, 1)[:, None]
+    d_out = gate[:, None] * (grad - grad_along * own)
+    d_own = -inverse_length * (tl.load(alongs + slot)[:, None] * d_out + grad_along * result)
+    each = first + tl.arange(0, TILE // GROUP)
+    d_v = tl.sum(tl.reshape(d_own, (TILE // GROUP, GROUP, SIZE)), 1)
+    tl.store(d_qkv + head_rows(each, HEADS + SHAPE[1] + kv, HEADS + 2 * SHAPE[1], SIZE), d_v, (each < end)[:, None])
+    tl.store(d_gates + token * HEADS + head, delta * (1 - gate), live)
+
+    gain = tl.load(gains + head)
+    unit, _ = load_unit(qkv, token, head, SHAPE)
+    q = rotate(unit, turns, token - start, 1, SHAPE[3]) * (gain * (1.4426950408889634 * SIZE**-0.5))[:, None]
+    q, d_out = q.to(keys.dtype.element_ty), d_out.to(keys.dtype.element_ty)
+    tl.store(queries + head_rows(slot, 0, 1, SIZE), q, live[:, None])
+    tl.store(d_outs + head_rows(slot, 0, 1, SIZE), d_out, live[:, None])
+    tl.store(deltas + slot, delta, live)
+
+    log_sum, key = tl.load(log_sums + slot)[:, None], diagonal + tl.arange(0, TILE)
+    k, v = key_tile(keys, qkv, tl.minimum(key, end - 1), kv, SHAPE)
+    weights = tl.where(key[None, :] <= token[:, None], tl.exp2(tl.dot(q, k.T) - log_sum), 0.0)
+    d_q = tl.dot((weights * (tl.dot(d_out, v.T) - delta[:, None])).to(k.dtype), k)
+    for earlier in range(start, diagonal, TILE):
+        k, v = key_tile(keys, qkv, earlier + tl.arange(0, TILE), kv, SHAPE)
+        weights = tl.exp2(tl.dot(q, k.T) - log_sum)
+        d_q = tl.dot((weights * (tl.dot(d_out, v.T) - delta[:, None])).to(k.dtype), k, d_q)
+
+    d_unit = rotate(d_q * SIZE**-0.5, turns, token - start, -1, SHAPE[3])
+    unit, scale = load_unit(qkv, token, head, SHAPE)  # again, to free registers for the loop
+    tl.store(d_gains + token * HEADS + head, tl.sum(d_unit * unit, 1), live)
+    d_q = through_norm(d_unit, unit, scale * gain[:, None], SIZE)
+    tl.store(d_qkv + head_rows(token, head, HEADS + 2 * SHAPE[1], SIZE), d_q, live[:, None])
+
+
+@triton.jit(do_not_specialize=["count"])
+def keys_backward_kernel(
+    qkv: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor, log_sums: tl.tensor, queries: tl.tensor,
+    d_outs: tl.tensor, deltas: tl.tensor, d_qkv: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr,
+) -> None:  # fmt: skip
+    GROUP: tl.constexpr = SHAPE[0] // SHAPE[1]
+    STEP: tl.constexpr = queries.block_shape[0]
+    first, start, end = load_tile(tiles, tl.program_id(0) // SHAPE[1])
+    kv, token = tl.program_id(0) % SHAPE[1], tl.minimum(first + tl.arange(0, TILE), end - 1)
+    k, v = key_tile(keys, qkv, token, kv, SHAPE)
+    d_k, d_v = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
+    base, stop = kv * count * GROUP, end * GROUP
+    bounds = first * GROUP, tl.minimum((first + TILE) * GROUP, stop), stop
+    for part in tl.static_range(2):  # the queries of this tile, which need the causal mask, then the later ones
+        for lowest in range(bounds[part], bounds[part + 1], STEP):
+            row = lowest + tl.arange(0, STEP)
+            q, d_out = queries.load([base + lowest, 0]), d_outs.load([base + lowest, 0])
+            weights = tl.exp2(tl.dot(k, q.T) - tl.load(log_sums + base + row, row < stop, float("inf"))[None, :])
+            if part == 0:
+                weights = tl.where(token[:, None] <= row[None, :] // GROUP, weights, 0.0)
+            d_v = tl.dot(weights.to(v.dtype), d_out, d_v)
+            d_scores = weights * (tl.dot(v, d_out.T) - tl.load(deltas + base + row, row < stop, 0.0)[None, :])
+            d_k = tl.dot(d_scores.to(k.dtype), q, d_k)
+    live = (first + tl.arange(0, TILE) < end)[:, None]
+    at = d_qkv + head_rows(token, SHAPE[0] + kv, SHAPE[0] + 2 * SHAPE[1], SHAPE[2])
+    unit, scale = load_unit(qkv, token, SHAPE[0] + kv, SHAPE)
+    d_unit = rotate(d_k * 0.6931471805599453, turns, token - start, -1, SHAPE[3])
+    tl.store(at, through_norm(d_unit, unit, scale, SHAPE[2]), live)
+    tl.store(at + SHAPE[1] * SHAPE[2], tl.load(at + SHAPE[1] * SHAPE[2]) + d_v, live)
+
+
+def head_options(size: int, registers: int) -> dict[str, Any]:
+    """Few registers let several programs share an SM, so that one's matmuls overlap another's exponentials."""
+    return {"num_warps": 4, "num_stages": 3 if size <= 64 else 2, "maxnreg": registers if size <= 64 else None}
+
+
+class Heads(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, gates: Tensor, gains: Tensor, turns: Tensor, xsa: bool, batch: Batch) -> Tensor:
+        (count, width, size), heads, tiles = qkv.shape, len(gains), batch.tiles
+        kv_heads = (width - heads) // 2
+        if size not in (16, 32, 64, 128) or heads // kv_heads not in (1, 2, 4, 8, 16):
+            raise ValueError("the head size (16 to 128) and the heads per key head (to 16) must be powers of 2")
+        keys, y = qkv.new_empty(count, kv_heads, size), qkv.new_empty(count, heads * size)
+        log_sums, alongs = gains.new_empty(count * heads), gains.new_empty(count * heads)
+        tensors = (
+            qkv,
+            gates,
+            gains.clone(),
+            turns,
+            tiles,
+            keys,
+            y,
+            log_sums,
+            alongs,
+        )  # a clone is aligned like all others
+        ctx.scalars = float(xsa), count, (shape := tl.constexpr((heads, kv_heads, size, turns.shape[1])))
+        keys_kernel[(len(tiles) * kv_heads,)](qkv, turns, tiles, keys, shape)
+        heads_kernel[(len(tiles) * heads,)](*tensors, *ctx.scalars, **head_options(size, 128))
+        ctx.save_for_backward(*tensors)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple:
+        qkv, gates, gains, turns, tiles, keys, _, log_sums, _ = ctx.saved_tensors
+        d_qkv, d_gates, d_gains = torch.empty_like(qkv), torch.empty_like(gates), gains.new_empty(gates.shape)
+        _, kv_heads, size = keys.shape
+        queries, d_outs, deltas = *qkv.new_empty(2, len(log_sums), size), torch.empty_like(log_sums)
+        tensors = *ctx.saved_tensors, d_y.contiguous(), d_qkv, d_gates, d_gains, queries, d_outs, deltas
+        queries_backward_kernel[(len(tiles) * len(gains),)](*tensors, *ctx.scalars, **head_options(size, 168))
+        blocks = [TensorDescriptor.from_tensor(tensor, [32, size]) for tensor in (queries, d_outs)]
+        tensors = qkv, turns, tiles, keys, log_sums, *blocks, deltas, d_qkv
+        keys_backward_kernel[(len(tiles) * kv_heads,)](*tensors, *ctx.scalars[1:], **head_options(size, 128))
+        return d_qkv, d_gates, d_gains.sum(0), None, None, None
+
+
+# ---- MLP: squared leaky ReLU between two matmuls, added to a residual
+
+
+def mlp_twin(n: Tensor, up: Tensor, down: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The result, and the hidden activations for calibration."""
+    hidden = F.leaky_relu(n @ up.T, 0.5).square()
+    return hidden @ down.T if residual is None else torch.addmm(residual, hidden, down.T), hidden
+
+
+@triton.jit
+def activate(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Rounds to the nearest bf16 whose last bit is x's sign. The slope then needs no second [T, hidden] tensor."""
+    leaky = tl.maximum(x, 0.5 * x)
+    bits = (leaky * leaky).to(tl.int32, bitcast=True)
+    return tl.where(x < 0, bits & -0x20000 | 0x10000, bits + 0x10000 & -0x20000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def times_slope(grad: tl.tensor, hidden: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    square = hidden.load([row, column]).to(tl.float32)
+    return grad * tl.sqrt(square) * tl.where(square.to(tl.int32, bitcast=True) & 0x10000 != 0, -1.0, 2.0)
+
+
+class Mlp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, n: Tensor, up: Tensor, down: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        hidden = matmul(n, up, activate, Tiling(128, 128, 64, 4, 3))
+        ctx.save_for_backward(n, up, down, hidden)
+        ctx.mark_non_differentiable(hidden)
+        ctx.set_materialize_grads(False)
+        if residual is None:
+            return hidden @ down.T, hidden
+        ctx.mark_dirty(residual)
+        return residual.addmm_(hidden, down.T), hidden
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, _: None) -> tuple:
+        n, up, down, hidden = ctx.saved_tensors
+        d_hidden = matmul(d_out, down.T, times_slope, Tiling(128, 128, 64, 4, 3), hidden)
+        d_up, d_down = (d_hidden.T @ n, d_out.T @ hidden) if ctx.needs_input_grad[1] else (None, None)
+        return d_hidden @ up, d_up, d_down, d_out if ctx.needs_input_grad[3] else None
+
+
+# ---- Loss: soft cap, cross-entropy and the logits' gradient in one pass
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(logits.float() / cap)
+
+
+def capped_losses(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
+    return F.cross_entropy(soft_cap(logits, cap), targets, ignore_index=-1, reduction="none")
+
+
+def row_losses_twin(logits: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    with torch.enable_grad():
+        losses = capped_losses(logits.requires_grad_(), targets, cap)
+        return losses.detach(), torch.autograd.grad(losses.sum(), logits)[0]
+
+
+@triton.jit
+def row_losses_kernel(
+    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, cap: tl.tensor, V: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(V))
+    target = tl.load(targets + row)
+    tanh = 2 * tl.sigmoid(tl.load(logits + row * V + column, column < V, 0.0).to(tl.float32) * (2 / cap)) - 1
+    capped = tl.where(column < V, cap * tanh, -float("inf"))
+    capped -= tl.max(capped)
+    weights, right = tl.exp(capped), column == target.to(tl.int32)
+    total, scored = tl.sum(weights), (target >= 0).to(tl.float32)
+    tl.store(losses + row, scored * (tl.log(total) - tl.sum(tl.where(right, capped, 0.0))))
+    grad = weights * (scored / total) - right.to(tl.float32)
+    tl.store(logits + row * V + column, grad * (1 - tanh * tanh), column < V)
+
+
+def row_losses(logits: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    """Overwrites the logits with their gradient."""
+    losses, size = logits.new_empty(len(logits), dtype=torch.float32), logits.shape[1]
+    warps = min(32, triton.next_power_of_2(triton.cdiv(size, 1024)))
+    row_losses_kernel[(len(logits),)](logits, targets, losses, cap, size, num_warps=warps)
+    return losses, logits
+
+
+class Ops(NamedTuple):
+    embed: Callable = embed_twin
+    norm: Callable = norm_twin
+    mix: Callable = mix_twin
+    project: Callable = project_twin
+    heads: Callable = heads_twin
+    mlp: Callable = mlp_twin
+    row_losses: Callable = row_losses_twin
+
+
+FUSED = Ops(Embed.apply, Norm.apply, Mix.apply, Project.apply, Heads.apply, Mlp.apply, row_losses)
+
+
+def heads_error(heads: Callable, cfg: Settings, world: World) -> float:
+    """The largest relative difference from the twin, over the result and its gradients, on random segments."""
+    batch = pack([Piece(ids, ids, ids) for ids in (np.zeros(n, np.int64) for n in (100, 1, 59))], world.device)
+    random = partial(torch.randn, generator=torch.Generator(world.device).manual_seed(0), device=world.device)
+    qkv = random(160, cfg.num_heads + 2 * cfg.num_kv_heads, cfg.model_dim // cfg.num_heads, dtype=world.dtype)
+    inputs = [x.requires_grad_() for x in (qkv, random(160, cfg.num_heads, dtype=world.dtype), random(cfg.num_heads))]
+    turns, d_y, results = rotation_table(cfg, 100).to(world.device), random(160, cfg.model_dim, dtype=world.dtype), []
+    for candidate in (heads, heads_twin):
+        y = candidate(*inputs, turns, True, batch)
+        results.append([x.float() for x in (y.detach(), *torch.autograd.grad(y, inputs[:2], d_y))])
+    return torch.stack([(x - twin).norm() / twin.norm() for x, twin in zip(*results, strict=True)]).max().item()
+
+
+def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
+    compiled = cfg.compile and world.gpu
+    fused = compiled and torch.cuda.get_device_capability() >= (9, 0)
+    reason = "the kernels need a Hopper GPU" if cfg.compile else "COMPILE=0"
+    log("kernels:triton" if fused else f"kernels:twins ({reason})")
+    wrap: Callable = partial(torch.compile, dynamic=True) if compiled else lambda function: function
+
+    def heads(name: str) -> Callable:
+        if name == "triton":
+            return FUSED.heads
+        return partial(
+            heads_twin, attend=library_attention(name), before=wrap(before_attention), after=wrap(after_attention)
+        )
+
+    names = (
+        ["triton"] * fused + ["flash3", "torch"] * world.gpu + ["sdpa"] if cfg.attention == "auto" else [cfg.attention]
+    )
+    name = choose_attention(world, log, names, lambda name: heads_error(heads(name), cfg, world))
+    return (FUSED if fused else Ops())._replace(heads=heads(name))
+
+
+# ======================================================================================================================
+# Model
+# ======================================================================================================================
+
+MATRICES = ("q", "k", "v", "o", "up", "down")  # each is one stack over the layers
+
+
+def rotation_table(shape: Shape, length: int) -> Tensor:
+    """[length, turned]: for each pair of neighbouring channels, its cosine and its sine."""
+    turned = shape.rope_dims or shape.model_dim // shape.num_heads
+    frequencies = (shape.rope_base ** -(torch.arange(0, turned, 2) / turned)).bfloat16()  # as the record has them
+    angles = torch.outer(torch.arange(length, dtype=torch.float64), frequencies.double())
+    return torch.stack([angles.cos(), angles.sin()], -1).flatten(1).float()
+
+
+def layer_order(shape: Shape, looped: bool) -> list[int]:
+    """The layers in the order of their visits. The first half is the encoder, whose outputs the decoder rereads."""
+    layers, again = list(range(shape.num_layers)), list(range(shape.loop_start, shape.loop_end + 1))
+    return layers[: shape.loop_start] + again * (shape.num_loops * looped) + layers[shape.loop_start :]
+
+
+@dataclass(eq=False)
+class Stream:
+    """A [T, D] activation. `mix` swaps in the tensor that it hands back."""
+
+    value: Tensor
+
+
+Blend = dict[Stream, Tensor]  # a sum that is not yet computed: each stream times its [D] weight
+
+
+def blend(*terms: tuple[Blend, Tensor]) -> Blend:
+    result: Blend = {}
+    for streams, factor in terms:
+        for stream, weight in streams.items():
+            result[stream] = result[stream] + weight * factor if stream in result else weight * factor
+    return result
+
+
+class Layer(NamedTuple):
+    """A layer's weights as a pass uses them. `o` and `down` include the scales on their outputs."""
+
+    number: int
+    qkv: Tensor
+    gate: Tensor
+    o: Tensor
+    up: Tensor
+    down: Tensor
+    q_gain: Tensor
+    keep: Tensor
+    reread: Tensor
+
+    @property
+    def gain(self) -> float:
+        return (self.number + 1) ** -0.5
+
+
+class Probe:
+    """Lets calibration and adaptation into the one forward pass."""
+
+    def see(self, matrix: str, layer: int, x: Tensor) -> None:
+        """x is about to be multiplied by this matrix. That of "q" is also that of "k" and "v"."""
+
+    def adapt(self, site: str, visit: int, x: Tensor, y: Tensor) -> Tensor:
+        """May add a function of x to y."""
+        return y
+
+
+class Model(nn.Module):
+    def __init__(self, cfg: Settings, ops: Ops, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.cfg, self.ops, self.dtype, self.looped = cfg, ops, dtype, True
+        L, D, hidden = cfg.num_layers, cfg.model_dim, int(cfg.mlp_mult * cfg.model_dim)
+        kv_dim, skips = D // cfg.num_heads * cfg.num_kv_heads, len(layer_order(cfg, looped=True)) // 2
+
+        def filled(value: float, *size: int) -> nn.Parameter:
+            return nn.Parameter(torch.full(size, float(value)))
+
+        self.embedding = filled(0, cfg.vocab_size, D)
+        self.smear_vector, self.smear_gain = filled(0, cfg.gate_window), filled(0, 1)
+        self.q, self.k, self.v, self.o = (filled(0, L, rows, D) for rows in (D, kv_dim, kv_dim, D))
+        self.up, self.down = filled(0, L, hidden, D), filled(0, L, D, hidden)
+        self.q_gain, self.head_gate = (
+            filled(cfg.qk_gain_init, L, cfg.num_heads),
+            filled(0, L, cfg.num_heads, cfg.gate_window),
+        )
+        self.attn_scale, self.mlp_scale = filled(1, L, D), filled(1, L, D)
+        self.keep, self.reread = filled(1, L, D), filled(0, L, D)  # of the stream, and of the first embedding
+        self.skip_weight, self.skip_gate = filled(1, skips, D), filled(0, skips, D)
+        self.lane_mix, self.lane_carry = filled(1, L, 2, 2), filled(1.1, L, 2)  # [from attention or MLP, to lane]
+        longest = max(cfg.train_seq_len, cfg.eval_seq_len, cfg.ttt_eval_seq_len)
+        self.turns = nn.Buffer(rotation_table(cfg, longest), persistent=False)
+        self.ones = nn.Buffer(torch.ones(D), persistent=False)
+
+    @torch.no_grad()
+    def initialise(self) -> None:
+        generator = torch.Generator(self.ones.device).manual_seed(self.cfg.seed)
+        self.embedding.normal_(std=self.cfg.tied_embed_init_std, generator=generator)
+        for matrix in (*self.q, *self.k, *self.v, *self.up):
+            nn.init.orthogonal_(matrix, generator=generator)
+        for weights in self.parameters():
+            weights.copy_(weights.bfloat16())  # as the record has them
+
+    def layers(self) -> list[Layer]:
+        qkv = torch.cat([stack.to(self.dtype) for stack in (self.q, self.k, self.v)], 1)
+        gate = F.pad(self.cfg.sparse_attn_gate_scale * self.head_gate, (0, -self.cfg.gate_window % 8))  # for alignment
+        matrices = gate, self.attn_scale[..., None] * self.o, self.up, self.mlp_scale[..., None] * self.down
+        stacks = qkv, *(stack.to(self.dtype) for stack in matrices), self.q_gain, self.keep, self.reread
+        return [Layer(number, *weights) for number, weights in enumerate(zip(*stacks, strict=True))]
+
+    def stream(self, value: Tensor) -> Blend:
+        return {Stream(value): self.ones}
+
+    def mix(self, terms: Blend, keep: bool = True, gain: float | None = None) -> tuple[Tensor, Tensor]:
+        """The sum if `keep`, and its norm times `gain` if there is one."""
+        total, normed, *values = self.ops.mix(keep, gain, *(stream.value for stream in terms), *terms.values())
+        for stream, value in zip(terms, values, strict=True):
+            stream.value = value
+        return total, normed
+
+    def embed(self, batch: Batch) -> Tensor:
+        gates = self.smear_gain * torch.sigmoid(self.embedding[:, : self.cfg.gate_window] @ self.smear_vector)
+        gates = gates.gather(0, batch.inputs) * ((batch.previous >= 0) & self.cfg.smear_gate_enabled)
+        return self.ops.norm(self.ops.embed(self.embedding, gates, batch, self.dtype), 1.0)[1]
+
+    def attention(
+        self, n: Tensor, residual: Tensor | None, layer: Layer, visit: int, batch: Batch, probe: Probe
+    ) -> Tensor:
+        cfg = self.cfg
+        probe.see("q", layer.number, n)
+        qkv, gates = self.ops.project(n, layer.qkv, layer.gate)
+        if not cfg.sparse_attn_gate_enabled:
+            gates = torch.full_like(gates, math.inf)
+        qkv = probe.adapt("qkv", visit, n, qkv).unflatten(1, (-1, cfg.model_dim // cfg.num_heads))
+        y = self.ops.heads(qkv, gates, layer.q_gain, self.turns, layer.number >= cfg.num_layers - cfg.xsa_last_n, batch)
+        probe.see("o", layer.number, y)
+        return probe.adapt("o", visit, n, y @ layer.o.T if residual is None else residual.addmm_(y, layer.o.T))
+
+    def mlp(self, n: Tensor, residual: Tensor | None, layer: Layer, visit: int, probe: Probe) -> Tensor:
+        probe.see("up", layer.number, n)
+        out, hidden = self.ops.mlp(n, layer.up, layer.down, residual)
+        probe.see("down", layer.number, hidden)
+        return probe.adapt("mlp", visit, n, out)
+
+    def one_lane(self, x: Blend, x0: Blend, layer: Layer, visit: int, batch: Batch, probe: Probe) -> Blend:
+        z, n = self.mix(blend((x, layer.keep), (x0, layer.reread)), gain=layer.gain)
+        z, n = self.ops.norm(self.attention(n, z, layer, visit, batch, probe), layer.gain)
+        return self.stream(self.mlp(n, z, layer, visit, probe))
+
+    def two_lanes(
+        self, lanes: list[Blend], x0: Blend, layer: Layer, visit: int, batch: Batch, probe: Probe
+    ) -> list[Blend]:
+        """Attention reads the first lane and the MLP the second. Each writes to both."""
+        first = self.stream(self.mix(lanes[0])[0])
+        _, n = self.mix(blend((first, layer.keep), (x0, layer.reread)), keep=False, gain=layer.gain)
+        attended = self.stream(self.attention(n, None, layer, visit, batch, probe))
+        second, n = self.mix(lanes[1], gain=layer.gain)
+        computed = self.stream(self.mlp(n, None, layer, visit, probe))
+        shares = zip(
+            (first, self.stream(second)), self.lane_carry[layer.number], *self.lane_mix[layer.number], strict=True
+        )
+        return [blend((lane, carry), (attended, a), (computed, b)) for lane, carry, a, b in shares]
+
+    def forward(self, batch: Batch, probe: Probe | None = None) -> Tensor:
+        """The normalised [T, D] input of the head."""
+        probe, order = probe or Probe(), layer_order(self.cfg, self.looped)
+        x0 = self.stream(self.embed(batch))
+        layers, lanes, encoded = self.layers(), [x0], []
+        stay = self.skip_gate.sigmoid()
+        skip_shares = iter(zip(stay, (1 - stay) * self.skip_weight, strict=True))
+        for visit, number in enumerate(order):
+            decoding = visit >= len(order) // 2
+            if decoding and len(lanes) == 1 and number >= self.cfg.parallel_start_layer > 0:
+                lanes = lanes * 2
+            if decoding and encoded:
+                lanes[0] = blend(*zip((lanes[0], encoded.pop()), next(skip_shares), strict=True))
+            if len(lanes) == 2:
+                lanes = self.two_lanes(lanes, x0, layers[number], visit, batch, probe)
+            else:
+                lanes = [self.one_lane(lanes[0], x0, layers[number], visit, batch, probe)]
+            if not decoding:
+                encoded.append(lanes[0])
+        _, n = self.mix(blend(*((lane, self.ones / len(lanes)) for lane in lanes)), keep=False, gain=1.0)
+        probe.see("embedding", 0, n)
+        return n
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The sum over the targets, and each target's loss."""
+        row_losses = partial(self.ops.row_losses, cap=self.cfg.logit_softcap)
+        return ChunkedHead.apply(self(batch), self.embedding, batch.targets, row_losses)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Before the soft cap."""
+        return hidden @ self.embedding.to(self.dtype).T
+
+    def flops(self, lengths: Sequence[int]) -> float:
+        """Of a forward and backward pass over segments of these lengths."""
+        visits = len(layer_order(self.cfg, self.looped))
+        weights = self.embedding.numel() + visits * sum(math.prod(getattr(self, name).shape[1:]) for name in MATRICES)
+        return sum(6 * weights * n + 6 * visits * self.cfg.model_dim * n * (n + 1) for n in lengths)
+
+
+# ======================================================================================================================
+# Data
+# ======================================================================================================================
+
+
+class Piece(NamedTuple):
+    """One segment, on the host."""
+
+    inputs: np.ndarray
+    previous: np.ndarray
+    targets: np.ndarray
+
+
+def cut(row: np.ndarray, bos_id: int, longest: int, at_documents: bool = True) -> list[Piece]:
+    """Cuts a row of n + 1 tokens into segments: at each BOS, and after `longest` tokens of one document."""
+    tokens = row.astype(np.int64)
+    inputs, is_bos = tokens[:-1], tokens[:-1] == bos_id
+    previous = np.where(is_bos, -1, np.concatenate([[-1], inputs[:-1]]))
+    edges = [0, *(np.flatnonzero(is_bos & at_documents)).tolist(), len(inputs)]
+    starts = [start for first, end in pairwise(edges) for start in range(first, end, longest)]
+    return [Piece(inputs[a:b], previous[a:b], tokens[a + 1 : b + 1]) for a, b in pairwise([*starts, len(inputs)])]
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def counting(counts: np.ndarray) -> np.ndarray:
+    """0 to counts[0] - 1, then 0 to counts[1] - 1, and so on."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def pack(pieces: Sequence[Piece], device: torch.device) -> Batch:
+    lengths = np.array([len(piece.inputs) for piece in pieces])
+    bounds = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    order = np.argsort(-lengths, kind="stable")  # long segments first, so that the GPU ends on short work
+    counts = -(-lengths[order] // TILE.value)
+    owner = np.repeat(order, counts)
+    tiles = np.stack([bounds[owner] + TILE.value * counting(counts), bounds[owner], bounds[owner + 1]], 1)
+    inputs, previous, targets = (upload(np.concatenate(parts), device) for parts in zip(*pieces, strict=True))
+    positions, segments = upload(counting(lengths), device), Segments(lengths.tolist(), upload(bounds, device))
+    return Batch(inputs, previous, targets, positions, upload(tiles.astype(np.int32), device), segments)
+
+
+def micro_batches(pieces: Iterable[Piece], most_tokens: int) -> list[list[Piece]]:
+    groups: list[list[Piece]] = []
+    room = 0
+    for piece in pieces:
+        if len(piece.inputs) > room:
+            groups.append([])
+            room = most_tokens
+        groups[-1].append(piece)
+        room -= len(piece.inputs)
+    return groups
+
+
+class Rows:
+    """The training data as numbered rows of `length` + 1 tokens. Shards are read in order, and then again."""
+
+    def __init__(self, shards: list[np.ndarray], length: int) -> None:
+        self.shards, self.span = shards, length + 1
+        self.firsts = np.cumsum([0, *(len(shard) // self.span for shard in shards)])
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        shard = int(np.searchsorted(self.firsts, index % len(self), side="right")) - 1
+        return self.shards[shard][(index % len(self) - self.firsts[shard]) * self.span :][: self.span]
+
+    def windows(self, count: int, length: int, seed: int) -> list[np.ndarray]:
+        """Stretches of `length` + 1 tokens from random places in the rows."""
+        generator, length = np.random.default_rng(seed), min(length, self.span - 1)
+        places = generator.integers((len(self), self.span - length), size=(count, 2))
+        return [self[row][start:][: length + 1] for row, start in places]
+
+    def fingerprint(self) -> int:
+        return zlib.crc32(b"".join(b"%d" % len(shard) + shard[:4096].tobytes() for shard in self.shards))
+
+
+def data_folder(cfg: Settings) -> Path:
+    caseops = cfg.vocab_size in (0, 8192) if cfg.caseops_enabled is None else cfg.caseops_enabled
+    variant = f"sp{cfg.vocab_size or 8192}" + "_lossless_caps_caseops_v1_reserved" * caseops
+    return Path(cfg.data_path or Path(cfg.data_dir, "datasets", f"fineweb10B_{variant}"))
+
+
+def open_tokenizer(cfg: Settings) -> Tokenizer:
+    tokenizer = find_tokenizer(data_folder(cfg), cfg.tokenizer_path)
+    if cfg.vocab_size not in (0, tokenizer.vocab_size):
+        raise UserError(f"VOCAB_SIZE={cfg.vocab_size}, but {tokenizer.path} has {tokenizer.vocab_size}: unset it")
+    if cfg.caseops_enabled not in (None, tokenizer.caseops):
+        raise UserError(f"CASEOPS_ENABLED does not match {tokenizer.path}: unset it")
+    return tokenizer
+
+
+def open_rows(cfg: Settings, world: World, tokenizer: Tokenizer) -> Rows:
+    if world.size > cfg.batch_rows:
+        raise UserError(f"{world.size} ranks cannot share {cfg.batch_rows} rows: use fewer, or raise BATCH_ROWS")
+    rows = Rows(open_training(world, data_folder(cfg), tokenizer), cfg.train_batch_tokens // cfg.batch_rows)
+    if len(rows) < cfg.batch_rows:
+        shards = data_folder(cfg) / "fineweb_train_*.bin"
+        raise UserError(f"{shards} has too few tokens for one step: add data, or lower TRAIN_BATCH_TOKENS")
+    return rows
+
+
+@dataclass
+class Run:
+    """What every phase needs."""
+
+    cfg: Settings
+    world: World
+    log: Log
+    tokenizer: Tokenizer
+    ops: Ops
+    micro_tokens: int
+
+    @property
+    def folder(self) -> Path:
+        return Path("logs", self.cfg.run_id)
+
+    def new_model(self) -> Model:
+        return Model(self.cfg, self.ops, self.world.dtype).to(self.world.device)
+
+    def passes(self, rows: Iterable[np.ndarray], longest: int, at_documents: bool = True) -> list[list[Piece]]:
+        pieces = [piece for row in rows for piece in cut(row, self.tokenizer.bos_id, longest, at_documents)]
+        return micro_batches(pieces, self.micro_tokens)
+
+
+def fitting_tokens(cfg: Settings, world: World, ops: Ops) -> int:
+    """Tokens whose activations fit in free memory, up to one rank's share of the full recipe."""
+    longest = max(cfg.train_seq_len, cfg.eval_seq_len, cfg.ttt_eval_seq_len)
+    if not world.gpu:
+        return max(longest, 4096)
+    widths = 10 + cfg.mlp_mult if ops == FUSED else 18 + 3 * cfg.mlp_mult  # bf16 tensors of [T, D] that a visit keeps
+    per_token = 2 * cfg.model_dim * widths * (len(layer_order(cfg, looped=True)) + 2)
+    (tokens,) = world.max(-0.6 * torch.cuda.mem_get_info()[0] / per_token)
+    return max(longest, min(98304, int(-tokens)))
+
+
+# ======================================================================================================================
+# Optimizer and schedule
+# ======================================================================================================================
+
+
+class Moment(NamedTuple):
+    """The schedule's values for one step."""
+
+    lr_scale: float
+    momentum: float
+    ema_decay: float
+    looped: bool
+
+
+def schedule(cfg: Settings, step: int, progress: float) -> Moment:
+    """`progress` is the share of the steps or of the time that is spent, whichever is larger."""
+    planned = step / progress if step and progress else cfg.iterations
+    shrink = min(1.0, planned / cfg.full_run_steps)
+    warmdown = cfg.warmdown_frac if cfg.warmdown_iters is None else cfg.warmdown_iters / planned
+    ramp = min(1.0, step / (shrink * cfg.muon_momentum_warmup_steps)) if cfg.muon_momentum_warmup_steps else 1.0
+    return Moment(
+        lr_scale=min(1.0, max((1 - progress) / warmdown, cfg.min_lr)) if warmdown else 1.0,
+        momentum=(1 - ramp) * cfg.muon_momentum_warmup_start + ramp * cfg.muon_momentum,
+        ema_decay=max(0.0, 1 - (1 - cfg.ema_decay) / shrink),
+        looped=progress >= cfg.enable_looping_at,
+    )
+
+
+class AdamW:
+    """PyTorch's fused AdamW on the tensors' `.grad`, with state that exists from the start."""
+
+    def __init__(self, weights: Mapping[str, Tensor], betas: tuple[float, float], eps: float, decay: float) -> None:
+        self.weights = list(weights.values())
+        self.options: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": decay}
+        self.state = {
+            f"{kind}.{name}": torch.zeros_like(x) for kind in ("mean", "square") for name, x in weights.items()
+        }
+        self.state |= {f"steps.{name}": x.new_zeros(()) for name, x in weights.items()}
+
+    def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
+        state, count = list(self.state.values()), len(self.weights)
+        grads: list = [x.grad for x in self.weights]
+        tensors = self.weights, grads, state[:count], state[count : 2 * count], [], state[2 * count :]
+        adamw(
+            *tensors,
+            fused=True,
+            grad_scale=divisor,
+            found_inf=skip,
+            amsgrad=False,
+            maximize=False,
+            lr=lr,
+            **self.options,
+        )
+
+
+def flat_gradients(weights: Sequence[Tensor], spare: int = 0) -> Tensor:
+    """Gives the tensors gradients in one buffer, which one collective can sum. `spare` numbers follow them."""
+    sizes = [x.numel() + -x.numel() % 4 for x in weights]  # aligned for vector loads
+    flat = weights[0].new_zeros(sum(sizes) + spare)
+    for x, part in zip(weights, flat[: sum(sizes)].split(sizes), strict=True):
+        x.grad = part[: x.numel()].view_as(x)
+    return flat
+
+
+def clipping_divisor(norm: Tensor, limit: float) -> Tensor:
+    return ((norm + 1e-6) / limit).clamp(min=1) if limit else torch.ones_like(norm)
+
+
+class Trainer:
+    """Muon for the matrices, each rank taking a few layers; AdamW for the rest; and the average of the weights."""
+
+    def __init__(self, run: Run, rows: Rows) -> None:
+        cfg, self.run, self.rows, self.model = run.cfg, run, rows, run.new_model()
+        if run.world.rank == 0:
+            self.model.initialise()
+        self.weights = dict(self.model.named_parameters())
+        for weights in self.weights.values():
+            run.world.sum(weights.detach().mul_(run.world.rank == 0))
+        self.average = {name: weights.detach().clone() for name, weights in self.weights.items()}
+        self.stacks = {name: ShardedStack(run.world, self.weights[name]) for name in MATRICES}
+        self.momenta = {name: torch.zeros_like(stack.grads) for name, stack in self.stacks.items()}
+        small = {name: x for name, x in self.weights.items() if name not in (*MATRICES, "embedding")}
+        adam = partial(AdamW, betas=(cfg.beta1, cfg.beta2), eps=cfg.adam_eps)
+        self.adams = [
+            (adam({"embedding": self.model.embedding}, decay=cfg.embed_wd), cfg.tied_embed_lr),
+            (adam(small, decay=cfg.adam_wd), cfg.scalar_lr),
+        ]
+        self.flat = flat_gradients([self.model.embedding, *small.values()], spare=1)  # the spare sums the loss
+
+    def step(self, step: int, moment: Moment) -> tuple[Readback, float]:
+        """Queues one step. Returns its loss and gradient norm, still on their way, and this rank's FLOPs."""
+        run, cfg, self.model.looped = self.run, self.run.cfg, moment.looped
+        mine = run.world.share(range(step * cfg.batch_rows, (step + 1) * cfg.batch_rows))
+        passes = run.passes([self.rows[index] for index in mine], cfg.train_seq_len)
+        for pieces in passes:
+            self.accumulate(pack(pieces, run.world.device), final=pieces is passes[-1])
+        flops = self.model.flops([len(piece.inputs) for pieces in passes for piece in pieces])
+        return Readback(self.update(moment)), flops
+
+    def accumulate(self, batch: Batch, final: bool) -> None:
+        for stack in self.stacks.values():
+            stack.final_pass = final
+        loss, _ = self.model.loss(batch)
+        loss.backward()
+        self.flat[-1:] += loss.detach()
+
+    @torch.no_grad()
+    def update(self, moment: Moment) -> Tensor:
+        """A step whose gradient is not finite changes nothing. That is decided on the device."""
+        cfg, world, stacks = self.run.cfg, self.run.world, self.stacks.values()
+        loss = world.sum(self.flat)[-1] / cfg.train_batch_tokens
+        for stack in stacks:
+            stack.wait()
+        sharded = world.sum(nn.utils.get_total_norm([stack.grads for stack in stacks]).square())
+        norm = (sharded + self.flat[:-1].norm().square()).sqrt() / cfg.train_batch_tokens
+        divisor, finite = cfg.train_batch_tokens * clipping_divisor(norm, cfg.grad_clip_norm), (norm + loss).isfinite()
+        updates = [self.muon(name, divisor, finite, moment.momentum) for name in MATRICES]
+        for adam, lr in self.adams:
+            adam.step(lr * moment.lr_scale, divisor, (~finite).float())
+        rate = finite * (cfg.matrix_lr * moment.lr_scale)
+        for stack, update in zip(stacks, updates, strict=True):
+            stack.wait()
+            stretch = max(1, update.shape[1] / update.shape[2]) ** 0.5
+            stack.weights.mul_(1 - rate * cfg.muon_wd).addcmul_(update, rate, value=-stretch)
+            stack.all_grads.zero_()
+        self.flat.zero_()
+        torch._foreach_lerp_(list(self.average.values()), list(self.weights.values()), 1 - moment.ema_decay)
+        return torch.stack([loss, norm])
+
+    def muon(self, name: str, divisor: Tensor, finite: Tensor, momentum: float) -> Tensor:
+        """This rank's updates, which are gathered while the next stack is worked on."""
+        stack, velocity = self.stacks[name], self.momenta[name]
+        grads = torch.where(finite, stack.grads / divisor, 0)
+        torch.addcmul(grads, velocity, torch.where(finite, momentum, 1.0), out=velocity)
+        direction = F.normalize(grads.add_(velocity, alpha=momentum), dim=2, eps=1e-7).to(self.run.world.dtype)
+        return stack.gather(orthogonalise(direction, self.run.cfg.muon_backend_steps))
+
+    def replicated(self) -> dict[str, Tensor]:
+        state = {f"weights.{name}": x.detach() for name, x in self.weights.items()}
+        state |= {f"average.{name}": x for name, x in self.average.items()}
+        return state | {name: x for adam, _ in self.adams for name, x in adam.state.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        """A copy of everything that training changes, in a form that does not depend on the number of ranks."""
+        state = self.replicated()
+        for name, stack in self.stacks.items():
+            state[f"momentum.{name}"] = stack.gather(self.momenta[name])
+            stack.wait()
+        return {name: x.clone() for name, x in state.items()}
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        for name, x in self.replicated().items():
+            x.copy_(state[name])
+        for name, stack in self.stacks.items():
+            stack.load(self.momenta[name], state[f"momentum.{name}"])
+
+
+# ======================================================================================================================
+# Training
+# ======================================================================================================================
+
+MOST_SKIPPED_STEPS = 10  # in a row
+
+
+def warm_up(trainer: Trainer) -> float:
+    """Compiles all that runs on the clock, and undoes its steps. Returns the seconds that steps may take."""
+    run, cfg, state = trainer.run, trainer.run.cfg, trainer.state()
+    for looped in (False, True):
+        for _ in range(cfg.warmup_steps):
+            trainer.step(0, schedule(cfg, 0, 0)._replace(looped=looped))
+    budget = math.inf
+    if cfg.max_wallclock_seconds:
+        with Clock(run.world).running() as step:
+            trainer.step(0, schedule(cfg, 0, 1))
+        reserve = 3 * step.seconds  # the clock is read while one step is still running, and another may follow
+        if not cfg.prequant_only:
+            calibrate(run, trainer.model, trainer.rows, batches=1)
+            with Clock(run.world).running() as calibration:
+                calibrate(run, trainer.model, trainer.rows, cfg.gptq_calibration_batches)
+            reserve += 1.25 * calibration.seconds
+        reserve = max(reserve, cfg.gptq_reserve_seconds)
+        if reserve >= cfg.max_wallclock_seconds:
+            raise UserError(f"MAX_WALLCLOCK_SECONDS must exceed the {reserve:.1f} s that calibration and stopping need")
+        run.log(f"gptq:reserving {reserve:.2f}s")
+        budget = cfg.max_wallclock_seconds - reserve
+    trainer.load(state)
+    return budget
+
+
+class Training:
+    """The loop around the steps: clock, reports, validation and checkpoints."""
+
+    def __init__(self, trainer: Trainer, validation: tuple[np.ndarray, np.ndarray]) -> None:
+        self.trainer, self.validation, self.run, self.cfg = trainer, validation, trainer.run, trainer.run.cfg
+        self.identity = {spec.name: getattr(self.cfg, spec.name) for spec in fields(Recipe)}
+        self.identity["data_path"] = f"data with checksum {trainer.rows.fingerprint():08x}"
+        self.step, self.progress, self.skipped, self.clock = 0, 0.0, 0, Clock(self.run.world)
+        self.queued: deque[tuple[int, Moment, Readback, float]] = deque()
+        if checkpoint := self.run.world.lead(lambda: newest_checkpoint(self.run.folder, self.run.log)):
+            state, facts = checkpoint
+            refuse_changes(facts["identity"], self.identity)
+            trainer.load(state)
+            self.step, self.progress, self.clock.counted = facts["step"], facts["progress"], facts["seconds"]
+            self.run.log(f"resumed step:{self.step} train_time:{1000 * self.clock.seconds:.0f}ms")
+        self.metrics = Metrics(self.run.world, self.run.folder / "metrics.jsonl", self.step)
+
+    def due(self, every: int, step: int) -> bool:
+        return every > 0 and step % every == 0
+
+    def line(self, step: int, figures: str) -> None:
+        ms = 1000 * self.clock.seconds
+        self.run.log(
+            f"step:{step}/{self.cfg.iterations} {figures} train_time:{ms:.0f}ms step_avg:{ms / max(step, 1):.2f}ms"
+        )
+
+    def report(self, bar: tqdm, leave: int) -> None:
+        """Reports the queued steps but for the newest `leave`, which may still be running."""
+        while len(self.queued) > leave:
+            step, moment, readback, flops = self.queued.popleft()
+            (loss, norm), seconds = readback.read(), self.clock.seconds
+            self.metrics.add(
+                step, train_loss=loss, grad_norm=norm, lr_scale=moment.lr_scale, train_time_ms=1e3 * seconds
+            )
+            self.skipped = 0 if math.isfinite(loss + norm) else self.skipped + 1
+            if self.skipped:
+                self.run.log(f"warning: step {step} was skipped, because its loss or gradient is not finite")
+            if self.skipped >= MOST_SKIPPED_STEPS:
+                raise UserError(f"{self.skipped} steps in a row were not finite: lower the learning rates")
+            if self.cfg.train_log_every and (step <= 10 or self.due(self.cfg.train_log_every, step)):
+                self.line(step, f"train_loss:{loss:.4f}")
+            took, self.reported = seconds - self.reported, seconds
+            share = utilisation(self.run.world, flops / took)
+            rate = f"{self.cfg.train_batch_tokens / took:,.0f} tokens/s, MFU " + (
+                f"{share:.0%}" if share else "unknown"
+            )
+            bar.set_postfix_str(f"loss {loss:.4f}, {rate}", refresh=False)
+            bar.update(min(self.progress, 1) - bar.n)
+
+    def queue_step(self) -> None:
+        moment, rows = schedule(self.cfg, self.step, self.progress), self.cfg.batch_rows
+        if moment.looped and not self.trainer.model.looped and self.cfg.num_loops:
+            self.run.log(f"layer_loop:enabled step:{self.step} frac:{self.progress:.3f}")
+        if self.step * rows <= len(self.trainer.rows) < (self.step + 1) * rows:
+            self.run.log(f"the training data ran out in step {self.step + 1}, and is repeated from here on")
+        self.queued.append((self.step + 1, moment, *self.trainer.step(self.step, moment)))
+        self.step += 1
+
+    def stretch(self, budget: float, signals: list[int], bar: tqdm) -> int:
+        """Runs steps on the clock until something else is due. Returns the signal that any rank got, or 0."""
+        with self.clock.running():
+            self.reported = self.clock.seconds
+            while True:
+                self.queue_step()
+                self.report(bar, leave=int(self.run.world.gpu))
+                seconds, signalled = self.run.world.max(self.clock.seconds, max(signals, default=0))
+                self.progress = max(self.step / self.cfg.iterations, seconds / budget)
+                pausing = self.due(self.cfg.val_loss_every, self.step) or self.due(self.cfg.checkpoint_every, self.step)
+                if pausing or signalled or self.progress >= 1:
+                    self.report(bar, leave=0)
+                    return int(signalled)
+
+    def validate(self) -> None:
+        score = score_plain(self.run, self.trainer.model, *self.validation)
+        self.line(self.step, score.line(4))
+        self.metrics.add(self.step, val_loss=score.val_loss, val_bpb=score.val_bpb)
+
+    def save(self) -> None:
+        state = self.trainer.state()
+        facts = {"identity": self.identity, "progress": self.progress, "seconds": self.clock.seconds}
+        self.run.world.lead(lambda: save_checkpoint(self.run.folder, self.step, state, facts))
+
+    def finish(self, budget: float) -> None:
+        self.trainer.model.looped = schedule(self.cfg, self.step, self.progress).looped
+        with deferred_signals() as signals, self.run.log.bar("training", min(self.progress, 1)) as bar:
+            while self.progress < 1:
+                signalled = self.stretch(budget, signals, bar)
+                if self.progress >= 1 or self.due(self.cfg.val_loss_every, self.step):
+                    self.validate()
+                if signalled or self.progress >= 1 or self.due(self.cfg.checkpoint_every, self.step):
+                    self.save()
+                if signalled:
+                    break
+            (signalled,) = self.run.world.max(max(signals, default=0))
+        if signalled:
+            self.run.log(f"stopped and saved at step {self.step}: start RUN_ID={self.cfg.run_id} again to go on")
+            self.run.world.synchronize()
+            sys.exit(128 + int(signalled))
+        if self.step < self.cfg.iterations:
+            spent = f"train_time:{1000 * self.clock.seconds:.0f}ms"
+            self.run.log(f"stopping_early: wallclock_cap {spent} step:{self.step}/{self.cfg.iterations}")
+
+
+# ======================================================================================================================
+# Export
+# ======================================================================================================================
+
+ARTIFACT = "final_model.ptz"
+HESSIAN_OF = {"embedding": "embedding", "q": "q", "k": "q", "v": "q", "o": "o", "up": "up", "down": "down"}
+
+
+def as_stack(weights: Tensor) -> Tensor:
+    return weights.detach().view(-1, *weights.shape[-2:])
+
+
+class Hessians(Probe):
+    def __init__(self, model: Model) -> None:
+        stacks = {name: as_stack(getattr(model, name)) for name in HESSIAN_OF.values()}
+        self.sums = {name: x.new_zeros(len(x), x.shape[2], x.shape[2]) for name, x in stacks.items()}
+
+    def see(self, matrix: str, layer: int, x: Tensor) -> None:
+        self.sums[matrix][layer] += matmul_fp32(x.T, x)
+
+
+@torch.no_grad()
+def calibrate(run: Run, model: Model, rows: Rows, batches: int) -> dict[str, Tensor]:
+    """Sums each matrix's input times its transpose, over random training windows and over the ranks."""
+    length, hessians = run.cfg.train_seq_len, Hessians(model)
+    windows = rows.windows(max(run.world.size, batches * max(1, rows.span // length)), length, run.cfg.seed)
+    for pieces in run.passes(run.world.share(windows), length, at_documents=False):
+        model(pack(pieces, run.world.device), hessians)
+    return {name: run.world.sum(total) for name, total in hessians.sums.items()}
+
+
+def fp16_step(step: Tensor) -> Tensor:
+    return step.clamp(2.0**-24, 65504).half()
+
+
+def gptq(weights: Tensor, hessians: Tensor, steps: Tensor, levels: int) -> Tensor:
+    """Rounds [stack, rows, columns] a column at a time, and moves each error onto the columns still to come."""
+    energy = hessians.diagonal(dim1=1, dim2=2)
+    unused = energy == 0
+    damping = unused + 0.01 * (energy + unused).mean(1, keepdim=True)
+    order = (energy + unused).argsort(dim=1, descending=True, stable=True)[:, :, None]
+    hessians = (hessians + damping.diag_embed()).double().take_along_dim(order, 1).take_along_dim(order.mT, 2)
+    factor = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessians)), upper=True)
+    spread = (factor / factor.diagonal(dim1=1, dim2=2)[:, :, None]).float()
+    values = (weights * ~unused[:, None] / steps[:, :, None]).mT.take_along_dim(order, 1).contiguous()
+    rounded = torch.empty_like(values)
+    for start in range(0, values.shape[1], 128):
+        end = min(start + 128, values.shape[1])
+        for j in range(start, end):
+            rounded[:, j] = values[:, j].round().clamp(-levels, levels)
+            values[:, j] -= rounded[:, j]  # from here on, its error
+            values[:, j + 1 : end].addcmul_(spread[:, j, j + 1 : end, None], values[:, j, None], value=-1)
+        values[:, end:] -= spread[:, start:end, end:].mT @ values[:, start:end]
+    return rounded.take_along_dim(order.argsort(1), 1).mT.to(torch.int8)
+
+
+def round_groups(values: Tensor, group: int, low: int, high: int, reach: float) -> tuple[Tensor, Tensor]:
+    """Integers from `low` to `high`, with a step for each `group` values, whose largest is `reach` steps."""
+    groups = F.pad(values.flatten(), (0, -values.numel() % group)).view(-1, group)
+    steps = fp16_step(groups.abs().amax(1) / reach)
+    return (groups / steps[:, None]).round().clamp(low, high).to(torch.int8), steps
+
+
+def low_rank_correction(cfg: Settings, error: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+    """LQER: the error's leading singular vectors, in 2 and 4 bits."""
+    u, s, vh = (factor.float() for factor in torch.linalg.svd(error.double(), full_matrices=False))
+    left, right = u[:, : cfg.lqer_rank] * s[: cfg.lqer_rank], vh[: cfg.lqer_rank]
+    integers, step = round_groups(left, left.numel(), -2, 1, 1.5)
+    return {"left": (integers.view_as(left), step), "right": round_groups(right, cfg.lqer_asym_group, -8, 7, 7.5)}
+
+
+def quantise(model: Model, hessians: Mapping[str, Tensor], coarser: float) -> dict[str, Tensor]:
+    """The artifact's tensors. An int8 tensor NAME counts in the fp16 steps NAME.step, one for each row."""
+    cfg, errors = model.cfg, {}
+    stored = {name: x.detach().half() for name, x in model.named_parameters() if name not in HESSIAN_OF}
+    rounded: dict[str, tuple[Tensor, Tensor]] = {}
+    for name, source in HESSIAN_OF.items():
+        special = {"embedding": cfg.embed_clip_sigmas, "up": cfg.mlp_clip_sigmas, "down": cfg.mlp_clip_sigmas}
+        levels = 2 ** ((cfg.embed_bits if name == "embedding" else cfg.matrix_bits) - 1) - 1
+        stack = as_stack(getattr(model, name))
+        steps = fp16_step(coarser * special.get(name, cfg.attn_clip_sigmas) * stack.std(2) / levels)
+        for layer, integers in enumerate(gptq(stack, hessians[source], steps, levels)):
+            rounded[f"{name}.{layer}"] = integers, steps[layer]
+            errors[f"{name}.{layer}"] = stack[layer] - integers * steps[layer, :, None].float()
+    for name in sorted(errors, key=lambda name: -errors[name].norm().item())[: cfg.lqer_top_k * cfg.lqer_enabled]:
+        rounded |= {f"{name}.{side}": factor for side, factor in low_rank_correction(cfg, errors[name]).items()}
+    if cfg.gated_attn_quant_gate:
+        rounded["head_gate"] = round_groups(model.head_gate.detach(), cfg.gate_window, -127, 127, 127)
+    for name, (integers, steps) in rounded.items():
+        stored[name], stored[f"{name}.step"] = integers, steps
+    return stored
+
+
+def dequantise(model: Model, stored: Mapping[str, Tensor]) -> None:
+    def value(name: str) -> Tensor:
+        return stored[name].float() * stored[f"{name}.step"][:, None] if f"{name}.step" in stored else stored[name]
+
+    def matrix(name: str) -> Tensor:
+        if f"{name}.left" not in stored:
+            return value(name)
+        left, right, columns = value(f"{name}.left"), value(f"{name}.right").flatten(), stored[name].shape[1]
+        return value(name) + left @ right[: left.shape[1] * columns].view(-1, columns)
+
+    for name, weights in model.named_parameters():
+        if name in HESSIAN_OF:
+            for layer, place in enumerate(as_stack(weights)):
+                place.copy_(matrix(f"{name}.{layer}"))
+        else:
+            weights.detach().copy_(value(name).view_as(weights))
+
+
+def artifact_path(cfg: Settings) -> Path:
+    return Path(cfg.artifact_dir or Path("logs", cfg.run_id), ARTIFACT)
+
+
+def tokenizer_checksum(tokenizer: Tokenizer) -> int:
+    return zlib.crc32(tokenizer.path.read_bytes())
+
+
+def export(run: Run, model: Model, hessians: Mapping[str, Tensor], code_bytes: int) -> int:
+    """Writes the artifact, with steps as much coarser than the settings' as the cap demands. Returns its size."""
+    cfg, path, coarser = run.cfg, artifact_path(run.cfg), 1.0
+    shape = {spec.name: getattr(cfg, spec.name) for spec in fields(Shape)}
+    facts = {"track": "golf", "shape": shape, "tokenizer": tokenizer_checksum(run.tokenizer), "run_id": cfg.run_id}
+    count = sum(getattr(model, name).numel() for name in HESSIAN_OF)
+    while True:
+        data = pack_artifact(quantise(model, hessians, coarser), facts)
+        if (excess := len(data) + code_bytes - cfg.max_artifact_bytes) <= 0:
+            break
+        coarser *= 2 ** min(3, 8 * excess / count + 0.001)  # doubling the steps saves a bit for each weight
+        if coarser > 4:
+            problem = f"the model and this script are {excess} bytes over MAX_ARTIFACT_BYTES={cfg.max_artifact_bytes}"
+            raise UserError(
+                f"{problem}: raise it or lower MATRIX_BITS and start this run again, or train a smaller model"
+            )
+        run.log(f"export:{excess} bytes over the cap, trying steps {coarser:.4f} times as large")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)
+    run.log(f"Serialized model quantized+ans: {len(data)} bytes")
+    run.log(f"Code size: {code_bytes} bytes")
+    run.log(f"Total submission size quantized+ans: {len(data) + code_bytes} bytes")
+    return len(data)
+
+
+def read_artifact(cfg: Settings, world: World) -> tuple[dict[str, Tensor], dict]:
+    path = artifact_path(cfg)
+    if not world.lead(path.is_file):
+        raise UserError(f"there is no model at {path}: check RUN_ID and ARTIFACT_DIR, or finish the run first")
+    return unpack_artifact(world.lead(path.read_bytes), path)
+
+
+# ======================================================================================================================
+# Evaluation
+# ======================================================================================================================
+
+QUEUES = 8  # of documents, each with adapters of its own; fixed, so that the score does not depend on the ranks
+FULL_VALIDATION_DOCS = 50_000
+
+
+@torch.no_grad()
+def score_plain(run: Run, model: Model, tokens: np.ndarray, sizes: np.ndarray) -> Score:
+    """Scores every target once, in packed rows as in training."""
+    tally, length = Tally(run.world, sizes), max(1, run.cfg.val_batch_tokens // run.cfg.batch_rows)
+    for start in run.world.share(range(0, len(tokens) - 1, length)):
+        passes = run.passes([tokens[start : start + length + 1]], run.cfg.eval_seq_len)
+        losses = torch.cat([model.loss(pack(pieces, run.world.device))[1] for pieces in passes])
+        tally.add(start + 1 + np.arange(len(losses)), losses)
+    return tally.score()
+
+
+class Adapters(Probe):
+    """LoRA for a batch of documents: factors [visits, documents, rank, width] into and out of each adapted site."""
+
+    def __init__(self, model: Model, documents: int, generator: torch.Generator) -> None:
+        cfg, visits = model.cfg, len(layer_order(model.cfg, looped=True))
+        D, kv_dim, self.model, self.documents = cfg.model_dim, model.k.shape[1], model, documents
+        widths = {
+            "q": D,
+            "k": kv_dim * cfg.ttt_k_lora,
+            "v": kv_dim,
+            "o": D * cfg.ttt_o_lora,
+            "mlp": D * cfg.ttt_mlp_lora,
+        }
+        self.factors: dict[str, Tensor] = {}
+        for site, width in (widths | {"head": cfg.vocab_size}).items():
+            if width:
+                size = 1 if site == "head" else visits, documents, cfg.ttt_lora_rank
+                self.factors[f"{site}.in"] = model.ones.new_empty(*size, D).uniform_(
+                    -(D**-0.5), D**-0.5, generator=generator
+                )
+                self.factors[f"{site}.out"] = model.ones.new_zeros(*size, width)
+        self.grads = flat_gradients(list(self.factors.values()))
+        self.optimizer = AdamW(self.factors, (cfg.ttt_beta1, cfg.ttt_beta2), 1e-10, cfg.ttt_weight_decay)
+        order = layer_order(cfg, looped=True)
+        self.scales = {"o": model.attn_scale[order, None, None], "mlp": model.mlp_scale[order, None, None]}
+
+    def restart(self) -> None:
+        """Forgets the last documents, but for what the input factors learnt."""
+        torch._foreach_zero_([x for name, x in self.factors.items() if name.endswith(".out")])
+        torch._foreach_zero_(list(self.optimizer.state.values()))
+
+    def select(self, documents: slice) -> None:
+        """Prepares a pass over some of the documents."""
+        self.selected = documents
+        self.leaves = {name: x[:, documents].to(self.model.dtype).requires_grad_() for name, x in self.factors.items()}
+        scaled = {f"{site}.out": scale for site, scale in self.scales.items()}  # the model's outputs have them already
+        self.by_visit = {
+            name: (x * scaled[name].to(x.dtype) if name in scaled else x).unbind() for name, x in self.leaves.items()
+        }
+
+    def adapt(self, site: str, visit: int, x: Tensor, y: Tensor) -> Tensor:
+        if site == "qkv":
+            parts = y.split([stack.shape[1] for stack in (self.model.q, self.model.k, self.model.v)], 1)
+            return torch.cat([self.adapt(name, visit, x, part) for name, part in zip("qkv", parts, strict=True)], 1)
+        if f"{site}.in" not in self.by_visit:
+            return y
+        into, out = self.by_visit[f"{site}.in"][visit], self.by_visit[f"{site}.out"][visit]
+        x, y = x.unflatten(0, (len(into), -1)), y.unflatten(0, (len(into), -1))
+        strength = self.model.cfg.ttt_lora_alpha / self.model.cfg.ttt_lora_rank
+        return torch.baddbmm(y, torch.bmm(x, into.mT), out, alpha=strength).flatten(0, 1)
+
+    def learn(self, loss: Tensor) -> None:
+        grads = torch.autograd.grad(loss, list(self.leaves.values()))
+        for factor, grad in zip(self.factors.values(), grads, strict=True):
+            cast(Tensor, factor.grad)[:, self.selected] = grad
+
+    def step(self) -> None:
+        self.optimizer.step(self.model.cfg.ttt_lora_lr)
+        self.grads.zero_()
+
+
+def score_chunk(
+    run: Run, adapters: Adapters, tokens: np.ndarray, documents: np.ndarray, first: int, tally: Tally
+) -> Tensor:
+    """Scores each document's targets from `first` on, one chunk of them. Returns the loss to learn from."""
+    cfg, model, device = run.cfg, adapters.model, run.world.device
+    starts, lengths = documents.T
+    ends = np.minimum(first + cfg.ttt_chunk_size, lengths)
+    begins = np.maximum(0, ends - cfg.ttt_eval_seq_len)
+    width, counts = int((ends - begins).max()), ends - first
+    windows = [tokens[start + begin : start + end + 1] for start, begin, end in zip(starts, begins, ends, strict=True)]
+    padded = [np.pad(window, (0, width + 1 - len(window))) for window in windows]
+    batch = pack([cut(row, run.tokenizer.bos_id, width, at_documents=False)[0] for row in padded], device)
+    offsets = np.minimum(np.arange(counts.max()), counts[:, None] - 1)  # a short chunk repeats its last position
+    scored = np.arange(counts.max()) < counts[:, None]
+    at = upload(((width * np.arange(len(starts)) + first - begins)[:, None] + offsets).ravel(), device)
+    hidden = model(batch, adapters).index_select(0, at)
+    logits = adapters.adapt("head", 0, hidden, model.logits(hidden))
+    losses = capped_losses(logits, batch.targets[at], cfg.logit_softcap)[upload(np.flatnonzero(scored), device)]
+    tally.add((starts[:, None] + first + 1 + offsets)[scored], losses)
+    return losses @ upload(np.repeat(counts < lengths - first, counts) / np.float32(cfg.ttt_chunk_size), device).float()
+
+
+def score_documents(run: Run, adapters: Adapters, tokens: np.ndarray, documents: np.ndarray, tally: Tally) -> None:
+    """Alternates scoring a chunk and learning from it. `documents` are (start, targets), the longest first."""
+    chunk, lengths = run.cfg.ttt_chunk_size, documents[:, 1]
+    for first in range(0, lengths[0], chunk):
+        active, learning = int((lengths > first).sum()), bool(lengths[0] > first + chunk)
+        together = max(1, run.micro_tokens // min(first + chunk, run.cfg.ttt_eval_seq_len))
+        with torch.set_grad_enabled(learning):
+            for low in range(0, active, together):
+                adapters.select(part := slice(low, min(low + together, active)))
+                loss = score_chunk(run, adapters, tokens, documents[part], first, tally)
+                if learning:
+                    adapters.learn(loss)
+        if learning:
+            adapters.step()
+
+
+def train_on_scored(run: Run, model: Model, tokens: np.ndarray) -> None:
+    """SGD on all weights, over text that is already scored, without its last chunk."""
+    cfg, weights, size = run.cfg, list(model.requires_grad_().parameters()), run.cfg.global_ttt_chunk_tokens
+    grads, steps = flat_gradients(weights), math.ceil((len(tokens) - 1) / size) - 1
+    optimizer = torch.optim.SGD(weights, momentum=cfg.global_ttt_momentum)
+    for step in range(steps):
+        edges = step * size + np.unique(np.linspace(0, size, QUEUES + 1, dtype=int))
+        rows = [tokens[start : end + 1] for start, end in pairwise(edges)]
+        for pieces in run.passes(run.world.share(rows), cfg.eval_seq_len):
+            model.loss(pack(pieces, run.world.device))[0].backward()
+        norm = run.world.sum(grads).div_(size).norm()
+        grads.div_(clipping_divisor(norm, cfg.global_ttt_grad_clip)).masked_fill_(~norm.isfinite(), 0)
+        optimizer.param_groups[0]["lr"] = cfg.global_ttt_lr * (1 + math.cos(math.pi * step / steps)) / 2
+        optimizer.step()
+        grads.zero_()
+    model.requires_grad_(False).zero_grad()
+
+
+def document_batches(cfg: Settings, tokens: np.ndarray, bos_id: int) -> list[np.ndarray]:
+    """Batches of (start, targets), the longest documents first. A document's last target is the next one's BOS."""
+    edges = np.unique([0, *np.flatnonzero(tokens == bos_id), len(tokens) - 1])
+    documents = np.stack([edges[:-1], np.diff(edges)], 1)
+    chosen = np.random.default_rng(cfg.seed).permutation(len(documents))[
+        : math.ceil(cfg.val_doc_fraction * len(documents))
+    ]
+    documents = documents[np.sort(chosen)]
+    documents = documents[np.argsort(documents[:, 1], kind="stable")]
+    return [documents[i : i + cfg.ttt_batch_size][::-1] for i in range(0, len(documents), cfg.ttt_batch_size)][::-1]
+
+
+def plan_phases(cfg: Settings, batches: list[np.ndarray]) -> list[tuple[int, int]]:
+    """For each phase, the batches finished at its end and the documents that the pause after it trains on."""
+    finished = np.cumsum([len(batch) for batch in batches])
+    shrink = min(1.0, finished[-1] / FULL_VALIDATION_DOCS)
+    prefix = round(2500 * shrink) if cfg.phased_ttt_prefix_docs is None else cfg.phased_ttt_prefix_docs
+    marks = {prefix * (phase + 1) // cfg.phased_ttt_num_phases for phase in range(cfg.phased_ttt_num_phases)} - {0}
+    running = round((QUEUES - 1) * shrink)  # batches that the other queues complete before the pause
+    pauses = [(int(np.searchsorted(finished, mark)) + 1 + running, mark) for mark in sorted(marks)]
+    return [*(pause for pause in pauses if pause[0] < len(batches)), (len(batches), 0)]
+
+
+def deal(cfg: Settings, batches: list[np.ndarray]) -> list[list[np.ndarray]]:
+    """Gives each batch to the queue that has least work so far."""
+    queues: list[list[np.ndarray]] = [[] for _ in range(QUEUES)]
+    work = np.zeros(QUEUES)
+    for batch in batches:
+        queues[work.argmin()].append(batch)
+        work[work.argmin()] += (batch[:, 1] * np.minimum(batch[:, 1], cfg.ttt_eval_seq_len)).sum()
+    return queues
+
+
+def score_adapted(run: Run, model: Model, tokens: np.ndarray, sizes: np.ndarray) -> Score:
+    """Score-first adaptation. It changes the model's weights."""
+    cfg, tally, done = run.cfg, Tally(run.world, sizes), 0
+    batches = document_batches(cfg, tokens, run.tokenizer.bos_id)
+    phases = plan_phases(cfg, batches)
+    run.log(f"ttt_phased: total_docs:{sum(map(len, batches))} pauses:{[mark for _, mark in phases[:-1]]}")
+    with run.log.bar("adapting") as bar:
+        for phase, (end, mark) in enumerate(phases):
+            for number, queue in run.world.share(list(enumerate(deal(cfg, batches[done:end])))):
+                generator = torch.Generator(run.world.device).manual_seed(
+                    cfg.seed + 1009 * (phase * QUEUES + number + 1)
+                )
+                adapters = None
+                for batch in queue:
+                    if not (adapters and adapters.documents == len(batch) and cfg.ttt_warm_start_a):
+                        adapters = None  # frees them first
+                        adapters = Adapters(model, len(batch), generator)
+                    adapters.restart()
+                    score_documents(run, adapters, tokens, batch, tally)
+                    bar.update(min(1, tally.targets * run.world.size / len(tokens)) - bar.n)
+            if mark:
+                shortest = np.concatenate(batches[:end])[::-1][:mark]
+                train_on_scored(run, model, np.concatenate([tokens[start : start + n + 1] for start, n in shortest]))
+            done = end
+    return tally.score()
+
+
+def timed_score(run: Run, title: str, scorer: Callable[..., Score], model: Model, validation: tuple) -> Score:
+    with Clock(run.world).running() as clock:
+        score = scorer(run, model, *validation)
+    run.log(f"{title} {score.line()} eval_time:{1000 * clock.seconds:.0f}ms")
+    return score
+
+
+def load_model(run: Run) -> Model:
+    model = run.new_model().requires_grad_(False)
+    dequantise(model, read_artifact(run.cfg, run.world)[0])
+    return model
+
+
+def score_artifact(run: Run, validation: tuple[np.ndarray, np.ndarray]) -> dict[str, Any]:
+    """The final score, from the file on disk. Its time includes decoding the file and the plain diagnostic."""
+    with Clock(run.world).running() as clock:
+        model = load_model(run)
+        score = plain = timed_score(run, "diagnostic quantized", score_plain, model, validation)
+        if run.cfg.ttt_enabled:
+            score = timed_score(run, "quantized_ttt_phased", score_adapted, model, validation)
+    run.log(f"total_eval_time:{clock.seconds:.1f}s" + " (over the track's 600 s)" * (clock.seconds > 600))
+    run.log(f"final_exact {score.line()} val_tokens:{score.val_tokens} val_bytes:{score.val_bytes}")
+    return score._asdict() | {"quantized_val_bpb": plain.val_bpb, "eval_time_ms": round(1000 * clock.seconds)}
+
+
+@torch.no_grad()
+def sample(run: Run, model: Model) -> str:
+    cfg, bos_id = run.cfg, run.tokenizer.bos_id
+    ids, generator = [bos_id, *run.tokenizer.encode(cfg.prompt)], torch.Generator().manual_seed(cfg.seed)
+    for _ in range(cfg.sample_tokens):
+        window = cut(np.array([*ids[-cfg.eval_seq_len :], 0]), bos_id, cfg.eval_seq_len)
+        logits = soft_cap(model.logits(model(pack(window, run.world.device))[-1]), cfg.logit_softcap).cpu()
+        chosen = int(torch.multinomial((logits / max(cfg.temperature, 1e-6)).softmax(0), 1, generator=generator))
+        if chosen == bos_id:
+            break
+        ids.append(chosen)
+    return run.tokenizer.decode(ids[1:])
+
+
+# ======================================================================================================================
+# Main
+# ======================================================================================================================
+
+
+def refuse_overwriting(cfg: Settings) -> None:
+    folder, artifact = Path("logs", cfg.run_id), artifact_path(cfg)
+    if (folder / "result.json").exists():
+        raise UserError(f"RUN_ID={cfg.run_id} is finished: choose another, or score it again with MODE=eval")
+    if artifact.exists() and not (
+        checkpoints_in(folder) and unpack_artifact(artifact.read_bytes(), artifact)[1]["run_id"] == cfg.run_id
+    ):
+        raise UserError(f"{artifact} belongs to another run: move it, or choose another RUN_ID or ARTIFACT_DIR")
+
+
+def start_run(cfg: Settings, world: World, tokenizer: Tokenizer) -> Run:
+    """Opens the log and chooses the fast paths."""
+    stamp = world.lead(lambda: f"{time.strftime('%Y%m%d_%H%M%S')}_{uuid.uuid4().hex[:6]}")
+    cfg = replace(cfg, run_id=cfg.run_id or stamp, vocab_size=tokenizer.vocab_size)
+    log = Log(
+        world, Path("logs", f"{cfg.run_id}.txt" if cfg.mode == "train" else f"{cfg.run_id}/{cfg.mode}_{stamp}.txt")
+    )
+    log.header(Path(__file__).read_text("utf-8"), asdict(cfg))
+    for warning in typo_warnings(Settings, os.environ):
+        log(warning)
+    for name in os.environ.keys() & WITHOUT_EFFECT:
+        log(f"warning: {name} has no effect in this script")
+    ops = choose_ops(cfg, world, log)
+    run = Run(cfg, world, log, tokenizer, ops, cfg.micro_batch_tokens or fitting_tokens(cfg, world, ops))
+    log(f"micro_batch_tokens:{run.micro_tokens}")
+    return run
+
+
+def train(run: Run, rows: Rows, validation: tuple[np.ndarray, np.ndarray], started: float) -> tuple[Model, Clock, dict]:
+    """Returns the averaged model, the training clock and the figures so far."""
+    cfg, trainer = run.cfg, Trainer(run, rows)
+    run.log(f"train_shards: {len(rows.shards)}\nval_tokens: {len(validation[0]) - 1}")
+    run.log(f"model_params:{sum(x.numel() for x in trainer.weights.values())}")
+    run.world.lead(lambda: run.folder.mkdir(exist_ok=True))
+    training = Training(trainer, validation)
+    run.world.lead(
+        lambda: write_json(run.folder / "settings.json", {"format_version": RUN_VERSION, "settings": asdict(cfg)})
+    )
+    budget = warm_up(trainer)
+    run.log(f"compile_and_warmup_time:{time.perf_counter() - started:.1f}s")
+    training.finish(budget)
+    allocated, reserved = peak_memory_mib(run.world)
+    run.log(f"peak memory allocated: {allocated} MiB reserved: {reserved} MiB")
+    model = run.new_model()
+    model.load_state_dict(trainer.average)
+    rate = training.step * cfg.train_batch_tokens / training.clock.seconds
+    return model, training.clock, {"steps": training.step, "tokens_per_s": round(rate), "peak_memory_mib": allocated}
+
+
+def train_and_score(run: Run, rows: Rows, validation: tuple[np.ndarray, np.ndarray], started: float) -> None:
+    cfg, code_bytes = run.cfg, Path(__file__).stat().st_size
+    model, clock, result = train(run, rows, validation, started)
+    score = timed_score(run, "diagnostic pre-quantization post-ema", score_plain, model, validation)
+    result |= score._asdict() | {"ema_val_bpb": score.val_bpb, "model_bytes": None, "code_bytes": code_bytes}
+    if not cfg.prequant_only:
+        with clock.running():  # it reads training data
+            hessians = calibrate(run, model, rows, cfg.gptq_calibration_batches)
+        late = 0 < cfg.max_wallclock_seconds < clock.seconds
+        run.log(f"total_train_time:{clock.seconds:.2f}s with calibration" + " (over MAX_WALLCLOCK_SECONDS)" * late)
+        result["model_bytes"] = run.world.lead(partial(export, run, model, hessians, code_bytes))
+        del model, hessians
+        result |= score_artifact(run, validation)
+    result |= {"train_time_ms": round(1000 * clock.seconds), "format_version": RUN_VERSION}
+    run.world.lead(lambda: write_json(run.folder / "result.json", result))
+
+
+def main(world: World) -> None:
+    started = time.perf_counter()
+    with world.together():
+        cfg = load_settings(sys.argv[1:], os.environ)
+        tokenizer = open_tokenizer(cfg)
+        if cfg.mode != "sample":
+            validation = open_validation(data_folder(cfg), tokenizer)
+    if cfg.mode == "train":
+        world.lead(lambda: refuse_overwriting(cfg))
+        rows = open_rows(cfg, world, tokenizer)
+        train_and_score(start_run(cfg, world, tokenizer), rows, validation, started)
+        return
+    _, facts = read_artifact(cfg, world)
+    if facts["tokenizer"] != tokenizer_checksum(tokenizer):
+        raise UserError(f"{artifact_path(cfg)} was not trained with {tokenizer.path}: set DATA_PATH or TOKENIZER_PATH")
+    run = start_run(replace(cfg, **facts["shape"]), world, tokenizer)
+    if cfg.mode == "eval":
+        result = score_artifact(run, validation) | {"format_version": RUN_VERSION}
+        world.lead(lambda: write_json(run.log.path.with_suffix(".json"), result))
+    else:
+        run.log(sample(run, load_model(run)))
+
+
+if __name__ == "__main__":
+    launch(main)
