@@ -63,6 +63,7 @@ def setting(default: Any, meaning: str, low: float = 0, high: float = math.inf, 
 def parse_value(spec: Field, text: str) -> Any:
     kind: Any = (get_args(spec.type) or [spec.type])[0]
     low, high, choices = (spec.metadata[key] for key in ("low", "high", "choices"))
+    value: Any
     if kind is bool:
         allowed, value = "0 or 1", {"0": False, "false": False, "1": True, "true": True}.get(text.strip().lower())
     elif kind is str:
@@ -815,7 +816,9 @@ Attend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]  # causal; q, k, v
 
 def attend_sdpa(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
     parts = zip(*(x.transpose(0, 1)[None].split(segments.lengths, dim=2) for x in (q, k, v)), strict=True)
-    return torch.cat([F.scaled_dot_product_attention(*part, is_causal=True)[0].transpose(0, 1) for part in parts])
+    return torch.cat([F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in parts], 2)[0].transpose(
+        0, 1
+    )
 
 
 def library_attention(name: str) -> Attend:
@@ -838,7 +841,7 @@ def library_attention(name: str) -> Attend:
 
 def choose_attention(world: World, log: Log, names: Sequence[str], error_of: Callable[[str], float]) -> str:
     """The first back end that runs on every rank and stays close to the twin, as `error_of` measures it."""
-    reasons = []
+    reasons: list[str] = []
     for name in names:
         try:
             error = error_of(name)
@@ -863,7 +866,8 @@ class ShardedStack:
         self.world, self.weights, self.each = world, weights, -(-len(weights) // world.size)
         self.all_grads = weights.new_zeros(self.each * world.size, *weights.shape[1:])
         self.grads = torch.zeros_like(self.all_grads[: self.each]) if world.linked else self.all_grads
-        self.final_pass, self.transfer = False, None
+        self.final_pass = False
+        self.transfer: dist.Work | None = None
         weights.grad = self.all_grads[: len(weights)]
         self.hook = weights.register_post_accumulate_grad_hook(self.scatter)
 
@@ -1077,10 +1081,10 @@ def through_norm(grad: tl.tensor, unit: tl.tensor, scale: tl.tensor, WIDTH: tl.c
 
 @triton.jit
 def row_block(block: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr) -> tuple:
-    """The rows and columns of one block of a [count, D] tensor, and which of them exist."""
-    row = (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    column = tl.arange(0, triton.next_power_of_2(D))[None, :]
-    return row, column, (row < count) & (column < D)
+    """One block of a [count, D] tensor: its rows, and each element's column, offset and whether it exists."""
+    row = (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    column = tl.arange(0, triton.next_power_of_2(D))[None, :] + tl.zeros((ROWS, 1), tl.int32)
+    return row, column, row[:, None] * D + column, (row[:, None] < count) & (column < D)
 
 
 def over_rows(kernel: Any, like: Tensor, *arguments: Any, programs: int | None = None) -> None:
@@ -1103,15 +1107,15 @@ def embed_kernel(
     d_table: tl.tensor, d_gates: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes x or, given places for the gradients, reads x as its gradient."""
-    row, column, live = row_block(tl.program_id(0), count, ROWS, D)
-    own = tl.load(inputs + row, row < count, 0) * D + column
-    before = tl.maximum(tl.load(previous + row, row < count, 0), 0) * D + column
-    gate, smear = tl.load(gates + row, row < count, 0.0), tl.load(table + before, live, 0.0)
+    row, column, at, live = row_block(tl.program_id(0), count, ROWS, D)
+    own = tl.load(inputs + row, row < count, 0)[:, None] * D + column
+    before = tl.maximum(tl.load(previous + row, row < count, 0), 0)[:, None] * D + column
+    gate, smear = tl.load(gates + row, row < count, 0.0)[:, None], tl.load(table + before, live, 0.0)
     if d_table is None:
-        tl.store(x + row * D + column, tl.load(table + own, live) + gate * smear, live)
+        tl.store(x + at, tl.load(table + own, live) + gate * smear, live)
     else:
-        grad = tl.load(x + row * D + column, live, 0.0).to(tl.float32)
-        tl.store(d_gates + row, tl.sum(grad * smear, 1)[:, None], row < count)
+        grad = tl.load(x + at, live, 0.0).to(tl.float32)
+        tl.store(d_gates + row, tl.sum(grad * smear, 1), row < count)
         tl.atomic_add(d_table + own, grad, live, sem="relaxed")
         tl.atomic_add(d_table + before, gate * grad, live, sem="relaxed")
 
@@ -1150,11 +1154,11 @@ def norm_kernel(
     ROWS: tl.constexpr,
     D: tl.constexpr,
 ) -> None:
-    row, column, live = row_block(tl.program_id(0), count, ROWS, D)
-    value = tl.load(x + row * D + column, live, 0.0).to(tl.float32)
+    row, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
+    value = tl.load(x + at, live, 0.0).to(tl.float32)
     scale = gain * inverse_rms(value, D)
-    tl.store(n + row * D + column, value * scale, live)
-    tl.store(scales + row, scale, row < count)
+    tl.store(n + at, value * scale, live)
+    tl.store(scales + row[:, None], scale, row[:, None] < count)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -1162,11 +1166,10 @@ def norm_backward_kernel(
     n: tl.tensor, scales: tl.tensor, d_n: tl.tensor, d_later: tl.tensor, d_x: tl.tensor, gain: tl.tensor,
     count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column, live = row_block(tl.program_id(0), count, ROWS, D)
-    at = row * D + column
+    row, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
     unit, grad = tl.load(n + at, live, 0.0).to(tl.float32) / gain, tl.load(d_n + at, live, 0.0).to(tl.float32)
-    later = tl.load(d_later + at, live, 0.0)
-    tl.store(d_x + at, later + through_norm(grad, unit, tl.load(scales + row, row < count, 0.0), D), live)
+    later, scale = tl.load(d_later + at, live, 0.0), tl.load(scales + row, row < count, 0.0)[:, None]
+    tl.store(d_x + at, later + through_norm(grad, unit, scale, D), live)
 
 
 class Norm(torch.autograd.Function):
@@ -1212,8 +1215,7 @@ def mix_kernel(
     streams: tl.tuple, weights: tl.tuple, z: tl.tensor, n: tl.tensor, present: tl.tensor, gain: tl.tensor,
     count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column, live = row_block(tl.program_id(0), count, ROWS, D)
-    at = row * D + column
+    _, column, at, live = row_block(tl.program_id(0), count, ROWS, D)
     total, _ = weighted_sum(streams, weights, at, column, live, D)
     tl.store(z + at, total, live & (present & 1 != 0))
     tl.store(n + at, total * (gain * inverse_rms(total, D)), live & (present & 2 != 0))
@@ -1225,13 +1227,12 @@ def mix_backward_kernel(
     present: tl.tensor, gain: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
     """`grads` are those of z, n and each stream's later uses. Each program sums the weights' over its rows."""
-    _, column, _ = row_block(0, count, ROWS, D)
+    each = tl.arange(0, triton.next_power_of_2(D))
     sums: tl.tuple = ()
     for _ in tl.static_range(len(streams)):
-        sums += (tl.zeros(column.shape, tl.float32),)
+        sums += (tl.zeros(each.shape, tl.float32),)
     for block in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
-        row, column, live = row_block(block, count, ROWS, D)
-        at = row * D + column
+        row, column, at, live = row_block(block, count, ROWS, D)
         incoming: tl.tuple = ()
         for i in tl.static_range(len(grads)):
             incoming += (tl.load(grads[i] + at, live & (present >> i & 1 != 0), 0.0),)
@@ -1241,10 +1242,10 @@ def mix_backward_kernel(
         updated: tl.tuple = ()
         for i in tl.static_range(len(streams)):
             tl.store(d_streams[i] + at, incoming[2 + i] + grad * tl.load(weights[i] + column, column < D, 0.0), live)
-            updated += (sums[i] + tl.sum(grad * values[i], 0)[None, :],)
+            updated += (sums[i] + tl.sum(grad * values[i], 0),)
         sums = updated
     for i in tl.static_range(len(streams)):
-        tl.store(d_weights + (tl.program_id(0) * len(streams) + i) * D + column, sums[i], column < D)
+        tl.store(d_weights + (tl.program_id(0) * len(streams) + i) * D + each, sums[i], each < D)
 
 
 def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
@@ -1398,26 +1399,32 @@ def keys_kernel(qkv: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.ten
 
 
 @triton.jit
+def add_keys(
+    scores: tl.tensor, v: tl.tensor, top: tl.tensor, total: tl.tensor, out: tl.tensor, SHIFT: tl.constexpr
+) -> tuple:
+    if SHIFT:
+        higher = tl.maximum(top, tl.max(scores, 1))
+        fade = tl.exp2(top - higher)
+        top, total, out, scores = higher, total * fade, out * fade[:, None], scores - higher[:, None]
+    weights = tl.exp2(scores)
+    return top, total + tl.sum(weights, 1), tl.dot(weights.to(v.dtype), v, out)
+
+
+@triton.jit
 def attend_tile(
     q: tl.tensor, keys: tl.tensor, qkv: tl.tensor, kv: tl.tensor, start: tl.tensor, diagonal: tl.tensor,
     end: tl.tensor, token: tl.tensor, SHIFT: tl.constexpr, SHAPE: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The softmax-weighted values and the log of the weights' sum, with a running maximum only if SHIFT."""
+    top = tl.full((TILE,), -float("inf") if SHIFT else 0.0, tl.float32)
+    total, out = tl.zeros((TILE,), tl.float32), tl.zeros(q.shape, tl.float32)
+    for first in range(start, diagonal, TILE):
+        k, v = key_tile(keys, qkv, first + tl.arange(0, TILE), kv, SHAPE)
+        top, total, out = add_keys(tl.dot(q, k.T), v, top, total, out, SHIFT)
     key = diagonal + tl.arange(0, TILE)
     k, v = key_tile(keys, qkv, tl.minimum(key, end - 1), kv, SHAPE)
     scores = tl.where(key[None, :] <= token[:, None], tl.dot(q, k.T), -float("inf"))
-    top = tl.max(scores, 1) if SHIFT else tl.zeros((TILE,), tl.float32)
-    weights = tl.exp2(scores - top[:, None])
-    total, out = tl.sum(weights, 1), tl.dot(weights.to(v.dtype), v)
-    for first in range(start, diagonal, TILE):
-        k, v = key_tile(keys, qkv, first + tl.arange(0, TILE), kv, SHAPE)
-        scores = tl.dot(q, k.T)
-        if SHIFT:
-            higher = tl.maximum(top, tl.max(scores, 1))
-            fade = tl.exp2(top - higher)
-            top, total, out, scores = higher, total * fade, out * fade[:, None], scores - higher[:, None]
-        weights = tl.exp2(scores)
-        total, out = total + tl.sum(weights, 1), tl.dot(weights.to(v.dtype), v, out)
+    top, total, out = add_keys(scores, v, top, total, out, SHIFT)
     return out * (1 / total)[:, None], top + tl.log2(total)
 
 
@@ -1564,7 +1571,7 @@ class Heads(torch.autograd.Function):
         qkv, gates, gains, turns, tiles, keys, _, log_sums, _ = ctx.saved_tensors
         d_qkv, d_gates, d_gains = torch.empty_like(qkv), torch.empty_like(gates), gains.new_empty(gates.shape)
         _, kv_heads, size = keys.shape
-        queries, d_outs, deltas = *qkv.new_empty(2, len(log_sums), size), torch.empty_like(log_sums)
+        (queries, d_outs), deltas = qkv.new_empty(2, len(log_sums), size), torch.empty_like(log_sums)
         tensors = *ctx.saved_tensors, d_y.contiguous(), d_qkv, d_gates, d_gains, queries, d_outs, deltas
         queries_backward_kernel[(len(tiles) * len(gains),)](*tensors, *ctx.scalars, **head_options(size, 168))
         blocks = [TensorDescriptor.from_tensor(tensor, [32, size]) for tensor in (queries, d_outs)]
@@ -1678,7 +1685,7 @@ def heads_error(heads: Callable, cfg: Settings, world: World) -> float:
     inputs = [x.requires_grad_() for x in (qkv, random(160, cfg.num_heads, dtype=world.dtype), random(cfg.num_heads))]
     turns, d_y, results = rotation_table(cfg, 100).to(world.device), random(160, cfg.model_dim, dtype=world.dtype), []
     for candidate in (heads, heads_twin):
-        y = candidate(*inputs, turns, True, batch)
+        y = cast(Callable, candidate)(*inputs, turns, True, batch)
         results.append([x.float() for x in (y.detach(), *torch.autograd.grad(y, inputs[:2], d_y))])
     return torch.stack([(x - twin).norm() / twin.norm() for x, twin in zip(*results, strict=True)]).max().item()
 
@@ -1871,7 +1878,8 @@ class Model(nn.Module):
         """The normalised [T, D] input of the head."""
         probe, order = probe or Probe(), layer_order(self.cfg, self.looped)
         x0 = self.stream(self.embed(batch))
-        layers, lanes, encoded = self.layers(), [x0], []
+        layers, lanes = self.layers(), [x0]
+        encoded: list[Blend] = []
         stay = self.skip_gate.sigmoid()
         skip_shares = iter(zip(stay, (1 - stay) * self.skip_weight, strict=True))
         for visit, number in enumerate(order):
@@ -2088,17 +2096,9 @@ class AdamW:
     def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
         state, count = list(self.state.values()), len(self.weights)
         grads: list = [x.grad for x in self.weights]
-        tensors = self.weights, grads, state[:count], state[count : 2 * count], [], state[2 * count :]
-        adamw(
-            *tensors,
-            fused=True,
-            grad_scale=divisor,
-            found_inf=skip,
-            amsgrad=False,
-            maximize=False,
-            lr=lr,
-            **self.options,
-        )
+        means, squares, steps = state[:count], state[count : 2 * count], state[2 * count :]
+        options = self.options | {"lr": lr, "grad_scale": divisor, "found_inf": skip}
+        adamw(self.weights, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
 
 
 def flat_gradients(weights: Sequence[Tensor], spare: int = 0) -> Tensor:
@@ -2243,6 +2243,7 @@ class Training:
         self.identity = {spec.name: getattr(self.cfg, spec.name) for spec in fields(Recipe)}
         self.identity["data_path"] = f"data with checksum {trainer.rows.fingerprint():08x}"
         self.step, self.progress, self.skipped, self.clock = 0, 0.0, 0, Clock(self.run.world)
+        self.reported = 0.0  # the clock at the last report
         self.queued: deque[tuple[int, Moment, Readback, float]] = deque()
         if checkpoint := self.run.world.lead(lambda: newest_checkpoint(self.run.folder, self.run.log)):
             state, facts = checkpoint
@@ -2328,11 +2329,11 @@ class Training:
                     self.save()
                 if signalled:
                     break
-            (signalled,) = self.run.world.max(max(signals, default=0))
+            signalled = int(self.run.world.max(max(signals, default=0))[0])
         if signalled:
             self.run.log(f"stopped and saved at step {self.step}: start RUN_ID={self.cfg.run_id} again to go on")
             self.run.world.synchronize()
-            sys.exit(128 + int(signalled))
+            sys.exit(128 + signalled)
         if self.step < self.cfg.iterations:
             spent = f"train_time:{1000 * self.clock.seconds:.0f}ms"
             self.run.log(f"stopping_early: wallclock_cap {spent} step:{self.step}/{self.cfg.iterations}")

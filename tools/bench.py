@@ -1,0 +1,122 @@
+"""Times a script's real training step on synthetic documents.
+
+python tools/bench.py golf                     cold start, pass, step, tokens/s, MFU and peak memory
+python tools/bench.py golf --warm --kernels    with the usual compile caches, and a table of the pass's kernels
+ATTENTION=flash3 python tools/bench.py golf    the script's settings apply, as variables or flags; so does torchrun
+"""
+
+import argparse
+import importlib
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+STARTED = time.perf_counter()  # PyTorch is imported later, so the cold start includes it
+SCRIPTS = {"golf": "train_gpt_golf"}
+BOS = 1
+
+
+def synthetic_tokens(total: int, vocab_size: int) -> Any:
+    """Zipf-distributed ids, in log-normal documents about as long as FineWeb's are with the record's tokenizer."""
+    import numpy as np
+
+    generator = np.random.default_rng(0)
+    odds = 1 / np.arange(1, vocab_size - 1)
+    tokens = (2 + generator.choice(vocab_size - 2, total, p=odds / odds.sum())).astype(np.uint16)
+    starts = np.cumsum(generator.lognormal(np.log(570), 1.0, total // 100).astype(int) + 2)
+    tokens[[0, *starts[starts < total]]] = BOS
+    return tokens
+
+
+def seconds_each(script: Any, world: Any, work: Callable[[], Any], seconds: float) -> float:
+    """The mean over about `seconds` of repeats, long enough for the card to settle at its power limit."""
+    work()
+    with script.Clock(world).running() as once:
+        work()
+    repeats = max(2, round(seconds / once.seconds))
+    with script.Clock(world).running() as clock:
+        for _ in range(repeats):
+            work()
+    return clock.seconds / repeats
+
+
+def kernel_table(world: Any, work: Callable[[], Any], repeats: int = 8, rows: int = 30) -> str:
+    from torch.profiler import ProfilerActivity, profile
+
+    with profile(activities=[ProfilerActivity.CUDA if world.gpu else ProfilerActivity.CPU]) as profiler:
+        for _ in range(repeats):
+            work()
+        world.synchronize()
+    spent = "self_device_time_total" if world.gpu else "self_cpu_time_total"
+    found = [(getattr(e, spent) / 1000 / repeats, e.count / repeats, e.key) for e in profiler.key_averages()]
+    found = sorted((entry for entry in found if entry[0]), reverse=True)
+    parts = {"all others": found[rows:], "total": found}
+    sums = [(sum(ms for ms, _, _ in part), sum(calls for _, calls, _ in part), name) for name, part in parts.items()]
+    lines = [f"{ms:8.2f} {calls:6.0f}  {name[:100]}" for ms, calls, name in found[:rows] + sums]
+    return "\n".join([f"{'ms':>8} {'calls':>6}  kernel", *lines])
+
+
+def bench_golf(golf: Any, options: argparse.Namespace, flags: list[str], world: Any) -> None:
+    say = partial(print, flush=True) if world.rank == 0 else lambda _: None
+    cfg = golf.load_settings(flags, os.environ)
+    cfg = replace(cfg, vocab_size=cfg.vocab_size or 8192)
+    if world.size > cfg.batch_rows:
+        raise golf.UserError(f"{world.size} ranks cannot share {cfg.batch_rows} rows: use fewer, or raise BATCH_ROWS")
+    ops, length = golf.choose_ops(cfg, world, say), cfg.train_batch_tokens // cfg.batch_rows
+    micro_tokens = cfg.micro_batch_tokens or golf.fitting_tokens(cfg, world, ops)
+    run = golf.Run(cfg, world, say, SimpleNamespace(bos_id=BOS), ops, micro_tokens)
+    rows = golf.Rows([synthetic_tokens(2 * cfg.batch_rows * (length + 1), cfg.vocab_size)], length)
+    trainer, steps = golf.Trainer(run, rows), count()
+    golf.warm_up(trainer)
+    say(f"{'warm' if options.warm else 'cold'} start: {time.perf_counter() - STARTED:.1f} s")
+
+    passes = [run.passes([rows[index]], cfg.train_seq_len) for index in range(len(rows))]
+    lengths = [len(piece.inputs) for row in passes for pieces in row for piece in pieces]
+    say(f"pass: {length} tokens, which see {sum(n * (n + 1) / 2 for n in lengths) / sum(lengths):.0f} keys on average")
+
+    def one_pass() -> None:
+        for pieces in passes[next(steps) % len(passes)]:
+            trainer.accumulate(golf.pack(pieces, world.device), final=False)
+
+    def one_step(looped: bool) -> None:
+        trainer.step(next(steps), golf.schedule(cfg, 0, 0)._replace(looped=looped))
+
+    for looped in (False, True):
+        step = seconds_each(golf, world, partial(one_step, looped), options.seconds)
+        single = seconds_each(golf, world, one_pass, options.seconds)
+        share = golf.utilisation(world, trainer.model.flops(lengths) / 2 / world.size / step)
+        say(
+            f"{len(golf.layer_order(cfg, looped))} visits: pass {1000 * single:.1f} ms, step {1000 * step:.1f} ms, "
+            f"{cfg.train_batch_tokens / step:,.0f} tokens/s, MFU {f'{share:.1%}' if share else 'unknown'}"
+        )
+    say(f"peak memory: {golf.peak_memory_mib(world)[0] / 1024:.1f} GiB")
+    if options.kernels:
+        say(kernel_table(world, one_pass))
+
+
+def main() -> None:
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout, allow_abbrev=False)
+    parser.add_argument("track", choices=SCRIPTS)
+    parser.add_argument("--kernels", action="store_true", help="profile the pass")
+    parser.add_argument("--warm", action="store_true", help="keep the compile caches; by default they start empty")
+    parser.add_argument("--seconds", type=float, default=3, help="spent on each timing [3]")
+    options, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as empty:
+        if not options.warm:
+            os.environ.update(TRITON_CACHE_DIR=f"{empty}/triton", TORCHINDUCTOR_CACHE_DIR=f"{empty}/inductor")
+        sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+        script = importlib.import_module(SCRIPTS[options.track])
+        script.launch(partial(bench_golf, script, options, flags))
+
+
+if __name__ == "__main__":
+    main()
