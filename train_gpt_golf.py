@@ -192,6 +192,7 @@ class Settings(Recipe):
     val_batch_tokens: int = setting(524288, "tokens in BATCH_ROWS rows of plain validation", low=1)
     eval_seq_len: int = setting(2048, "longest attention segment in plain validation and samples", low=1)
     compile: bool = setting(True, "use the Triton kernels and torch.compile on a GPU")
+    fp8: bool = setting(False, "this script computes in bf16, so only 0 is allowed")
     attention: str = setting("auto", "back end", choices=("auto", "triton", "flash3", "torch", "sdpa"))
     prompt: str = setting("", "text that MODE=sample continues")
     sample_tokens: int = setting(120, "most tokens in a sample", low=1)
@@ -259,6 +260,7 @@ def check_settings(cfg: Settings) -> None:
         "TRAIN_BATCH_TOKENS must be a multiple of BATCH_ROWS": cfg.train_batch_tokens % cfg.batch_rows == 0,
         "TTT_CHUNK_SIZE must be at most TTT_EVAL_SEQ_LEN": cfg.ttt_chunk_size <= cfg.ttt_eval_seq_len,
         f"MICRO_BATCH_TOKENS must hold the longest segment, {longest}": (cfg.micro_batch_tokens or longest) >= longest,
+        "FP8 must be 0, because this script has no FP8 path": not cfg.fp8,
         "RUN_ID must be a file name that does not start with a dot": not re.search(r"^\.|/|.{200}", cfg.run_id),
         f"MODE={cfg.mode} needs the RUN_ID or ARTIFACT_DIR of a finished run": (
             cfg.mode == "train" or cfg.run_id or cfg.artifact_dir
@@ -2097,7 +2099,7 @@ class AdamW:
         state, count = list(self.state.values()), len(self.weights)
         grads: list = [x.grad for x in self.weights]
         means, squares, steps = state[:count], state[count : 2 * count], state[2 * count :]
-        options = self.options | {"lr": lr, "grad_scale": divisor, "found_inf": skip}
+        options: dict = self.options | {"lr": lr, "grad_scale": divisor, "found_inf": skip}
         adamw(self.weights, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
 
 
