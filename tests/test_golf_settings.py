@@ -23,6 +23,11 @@ TTT_LORA_ALPHA=144 TTT_LORA_LR=1e-4 TTT_CHUNK_SIZE=48 TTT_EVAL_SEQ_LEN=2048 TTT_
 TTT_WEIGHT_DECAY=0.5 TTT_WARM_START_A=1 TTT_K_LORA=1 TTT_O_LORA=1 TTT_MLP_LORA=1 PHASED_TTT_NUM_PHASES=3
 GLOBAL_TTT_LR=0.001 GLOBAL_TTT_MOMENTUM=0.9 GLOBAL_TTT_CHUNK_TOKENS=32768 GLOBAL_TTT_GRAD_CLIP=1 VAL_DOC_FRACTION=1
 """
+BAD = """
+MODEL_DIM=520 NUM_KV_HEADS=3 MLP_MULT=1.01 ROPE_DIMS=15 ROPE_DIMS=66 GATE_WINDOW=513 LOOP_END=11 LOOP_START=6
+TRAIN_BATCH_TOKENS=1001 TTT_CHUNK_SIZE=4096 MICRO_BATCH_TOKENS=1024 FP8=1 RUN_ID=../up RUN_ID=.hidden MODE=eval
+MODE=sample MODE=test PRESET=huge ATTENTION=fast TIE_EMBEDDINGS=0 MATRIX_BITS=9 ITERATIONS=0
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -66,12 +71,7 @@ def test_the_data_folder_follows_the_peers_layout(text, folder):
     assert golf.data_folder(golf.load_settings([], variables(text))) == Path(folder)
 
 
-@pytest.mark.parametrize(
-    "pair",
-    """MODEL_DIM=520 NUM_KV_HEADS=3 MLP_MULT=1.01 ROPE_DIMS=15 ROPE_DIMS=66 GATE_WINDOW=513 LOOP_END=11 LOOP_START=6
-    TRAIN_BATCH_TOKENS=1001 TTT_CHUNK_SIZE=4096 MICRO_BATCH_TOKENS=1024 FP8=1 RUN_ID=../up RUN_ID=.hidden MODE=eval
-    MODE=sample MODE=test PRESET=huge ATTENTION=fast TIE_EMBEDDINGS=0 MATRIX_BITS=9 ITERATIONS=0""".split(),
-)
+@pytest.mark.parametrize("pair", BAD.split())
 def test_a_bad_setting_is_refused_by_name(pair):
     with pytest.raises(golf.UserError, match=pair.split("=")[0]):
         golf.load_settings([], variables(pair))

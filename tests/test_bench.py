@@ -1,0 +1,45 @@
+"""tools/bench.py, on a small model."""
+
+import os
+import re
+import sys
+
+import bench
+import numpy as np
+import pytest
+from golf_runs import SMALL, as_variables, command, execute
+
+VARIABLES = as_variables(SMALL | {"vocab_size": 32})
+TIMING = r"^(\d+) visits: pass [\d.]+ ms, step ([\d.]+) ms, ([\d,]+) tokens/s, MFU unknown$"
+
+
+def test_it_reports_both_layer_orders_and_the_kernels_and_writes_nothing(tmp_path):
+    line = [sys.executable, bench.__file__, "golf", "--seconds=0.01", "--kernels", "--num-layers=5"]
+    printed = execute(line, tmp_path, VARIABLES).succeeded().stdout
+    timings = re.findall(TIMING, printed, re.MULTILINE)
+    assert [visits for visits, _, _ in timings] == ["5", "7"]
+    for _, ms, rate in timings:
+        assert 192_000 / int(rate.replace(",", "")) == pytest.approx(
+            float(ms), rel=0.01, abs=0.06
+        )  # as they are rounded
+    for words in ("cold start: ", "pass: 24 tokens", "peak memory: ", "aten::mm", "total"):
+        assert words in printed
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_bad_setting_gets_one_message(tmp_path):
+    assert "NUM_HEADS" in execute([sys.executable, bench.__file__, "golf", "--num-heads=0"], tmp_path).refusal()
+
+
+@pytest.mark.slow
+def test_two_ranks_print_one_report(tmp_path):
+    line = [*command(ranks=2, script=bench.__file__), "golf", "--seconds=0.2", "--warm"]
+    printed = execute(line, tmp_path, VARIABLES).succeeded().stdout
+    assert len(re.findall(TIMING, printed, re.MULTILINE)) == 2 and printed.count("warm start: ") == 1
+
+
+def test_synthetic_documents_are_about_as_long_as_finewebs():
+    tokens = bench.synthetic_tokens(1_000_000, 8192)
+    assert tokens[0] == tokens.min() == bench.BOS and tokens.max() < 8192
+    assert np.diff(np.flatnonzero(tokens == bench.BOS)).mean() == pytest.approx(47_853_343 / 50_000, rel=0.1)
+    assert np.array_equal(tokens, bench.synthetic_tokens(1_000_000, 8192))
