@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from golf_runs import BOS, assert_identical, documents, recording, scrambled_model, small_run
+from golf_runs import BOS, assert_identical, documents, on_ranks, recording, scrambled_model, small_run
 from test_golf_reference import NARROW, distance, in_float64, reference_losses
 
 import train_gpt_golf as golf
@@ -44,7 +44,7 @@ def adapt_alone(cfg, weights, document, into, widths, steps):
 )
 def test_two_batches_equal_plain_lora_on_each_document_alone(changes, sites):
     run = small_run(**NARROW | changes, ttt_batch_size=2, ttt_lora_lr=0.02)
-    model, tokens = scrambled_model(run), documents(11, 27, 3, 16, 1)
+    model, tokens = scrambled_model(run), documents(19, 35, 12, 24, 1)
     weights, adapters = in_float64(model), golf.Adapters(model, 2, torch.Generator().manual_seed(0))
     widths = {"q": 64, "k": 32, "v": 32, "o": 64, "mlp": 64, "head": 32}
     assert {name.split(".")[0] for name in adapters.factors} == set(sites.split())
@@ -64,6 +64,36 @@ def test_two_batches_equal_plain_lora_on_each_document_alone(changes, sites):
     assert len(expected) == len(tokens) - 1 and dict(scored) == pytest.approx(expected, abs=2e-4)
     assert max(abs(frozen[place] - expected[place]) for place in frozen) > 0.05
     assert_identical(model.state_dict(), scrambled_model(run).state_dict())
+
+
+@pytest.mark.parametrize("warm", [True, False])
+def test_a_queue_hands_only_the_input_factors_from_batch_to_batch(monkeypatch, warm):
+    run = small_run(ttt_batch_size=1, phased_ttt_num_phases=0, ttt_warm_start_a=warm)
+    tokens, score, begun, ended = documents(*[10] * 16, 1), golf.score_documents, [], []
+
+    def watched(run, adapters, *rest):
+        outs = [x for name, x in adapters.factors.items() if name.endswith(".out")]
+        assert not any(x.any() for x in (*outs, *adapters.optimizer.state.values()))
+        begun.append(adapters.factors["q.in"].clone())
+        score(run, adapters, *rest)
+        ended.append(adapters.factors["q.in"].clone())
+
+    monkeypatch.setattr(golf, "score_documents", watched)
+    golf.score_adapted(run, scrambled_model(run), tokens, np.ones_like(tokens))
+    assert list(map(torch.equal, ended, begun[1:])) == [warm, False] * 7 + [warm]  # eight queues of two batches
+
+
+def losses_of_long_queues(world):
+    run, tokens = small_run(world, ttt_batch_size=1), documents(*range(9, 33))
+    with recording() as scored:
+        golf.score_adapted(run, scrambled_model(run), tokens, np.ones_like(tokens))
+    return scored
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_loss_is_the_same_on_any_number_of_ranks(ranks):
+    together = dict(entry for scored in on_ranks(ranks, losses_of_long_queues) for entry in scored)
+    assert together == pytest.approx(dict(losses_of_long_queues(None)), abs=1e-4)
 
 
 @pytest.mark.parametrize("clip", [1.0, 0.0])
