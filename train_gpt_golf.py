@@ -69,12 +69,11 @@ def parse_value(spec: Field, text: str) -> Any:
     elif kind is str:
         allowed, value = "one of " + ", ".join(choices), text if text in choices or not choices else None
     else:
-        allowed = f"{'a whole' if kind is int else 'a'} number from {low}" + (
-            f" to {high}" if high < math.inf else " up"
-        )
+        bounds = f"from {low} to {high}" if high < math.inf else f"from {low} up"
+        allowed = f"{'a whole' if kind is int else 'a'} number {bounds}"
         try:
             value = kind(text) if math.isfinite(kind(text)) and low <= kind(text) <= high else None
-        except ValueError:
+        except (ValueError, OverflowError):
             value = None
     if value is None:
         raise UserError(f"{spec.name.upper()}={text!r} is not allowed: give {allowed}")
@@ -84,15 +83,19 @@ def parse_value(spec: Field, text: str) -> Any:
 def given_settings(schema: type, arguments: Sequence[str], variables: Mapping[str, str]) -> dict[str, Any]:
     """The values that the user gave. A flag wins over a variable, and an empty variable counts as unset."""
     layout = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=layout, allow_abbrev=False, exit_on_error=False
+    )
     for spec in fields(schema):
         options = f": {', '.join(spec.metadata['choices'])}" if spec.metadata["choices"] else ""
         default = "" if spec.default in (None, "") else f" [{spec.default}]"
         text = f"{spec.metadata['meaning']}{options}{default}".replace("%", "%%")
-        parser.add_argument(
-            "--" + spec.name.replace("_", "-"), help=text, default=variables.get(spec.name.upper()) or None
-        )
-    flags, unknown = parser.parse_known_args(arguments)
+        flag = "--" + spec.name.replace("_", "-")
+        parser.add_argument(flag, help=text, default=variables.get(spec.name.upper()) or None)
+    try:
+        flags, unknown = parser.parse_known_args(arguments)
+    except argparse.ArgumentError as error:
+        raise UserError(f"{error}: --help lists the settings") from None
     if unknown:
         raise UserError(f"{unknown[0]} is not a setting: --help lists them")
     texts = vars(flags)
@@ -588,10 +591,9 @@ class Metrics:
         with world.together():
             if self.path and path.exists():
                 whole_lines = path.read_text().split("\n")[:-1]
+                kept = [f"{line}\n" for line in whole_lines if json.loads(line)["step"] <= step]
                 with replacing(path) as temporary:
-                    temporary.write_text(
-                        "".join(f"{line}\n" for line in whole_lines if json.loads(line)["step"] <= step)
-                    )
+                    temporary.write_text("".join(kept))
 
     def add(self, step: int, **values: float) -> None:
         if self.path:
@@ -818,9 +820,8 @@ Attend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]  # causal; q, k, v
 
 def attend_sdpa(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
     parts = zip(*(x.transpose(0, 1)[None].split(segments.lengths, dim=2) for x in (q, k, v)), strict=True)
-    return torch.cat([F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in parts], 2)[0].transpose(
-        0, 1
-    )
+    results = [F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in parts]
+    return torch.cat(results, 2)[0].transpose(0, 1)
 
 
 def library_attention(name: str) -> Attend:
@@ -969,14 +970,9 @@ class Tiling(NamedTuple):
 
 @triton.jit
 def matmul_kernel(
-    a: tl.tensor,
-    b: tl.tensor,
-    out: tl.tensor,
-    side: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, side: tl.tensor, N: tl.constexpr, K: tl.constexpr,
     EPILOGUE: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     ROWS: tl.constexpr = a.block_shape[0]
     COLUMNS: tl.constexpr = b.block_shape[0]
     row = tl.program_id(0) // tl.cdiv(N, COLUMNS) * ROWS
@@ -1007,7 +1003,7 @@ def matmul(a: Tensor, b: Tensor, epilogue: Callable, tiling: Tiling, side: Tenso
 
 # >>> shared: artifact container
 ARTIFACT_MAGIC, ARTIFACT_VERSION = b"PENT", 1
-ARTIFACT_HEADER = struct.Struct("<4sII")  # magic, CRC-32 of the rest, length of the brotli part
+ARTIFACT_HEADER = struct.Struct("<4sII")  # magic, CRC-32 of the body, length of the body's brotli part
 
 
 def entropy_model(counts: Tensor) -> Any:
@@ -1017,10 +1013,8 @@ def entropy_model(counts: Tensor) -> Any:
 def pack_artifact(tensors: Mapping[str, Tensor], facts: dict) -> bytes:
     """int8 tensors are ANS-coded, each by its own histogram. The histograms and all else go through brotli."""
     integers = {name: tensor.cpu() for name, tensor in tensors.items() if tensor.dtype == torch.int8}
-    others, coder = (
-        {name: tensors[name] for name in tensors if name not in integers},
-        constriction.stream.stack.AnsCoder(),
-    )
+    others = {name: tensors[name] for name in tensors if name not in integers}
+    coder = constriction.stream.stack.AnsCoder()
     for name, tensor in reversed(integers.items()):
         symbols = tensor.flatten().int() + 128
         others[name] = torch.bincount(symbols, minlength=256).int()
@@ -1034,9 +1028,13 @@ def pack_artifact(tensors: Mapping[str, Tensor], facts: dict) -> bytes:
 def unpack_artifact(data: bytes, path: Path) -> tuple[dict[str, Tensor], dict]:
     body = data[ARTIFACT_HEADER.size :]
     magic, crc, length = ARTIFACT_HEADER.unpack_from(data.ljust(ARTIFACT_HEADER.size))
-    if magic != ARTIFACT_MAGIC or crc != zlib.crc32(body) or not 0 < length <= len(body):
+    try:
+        side = brotli.decompress(body[:length]) if (magic, crc) == (ARTIFACT_MAGIC, zlib.crc32(body)) else b""
+    except brotli.error:
+        side = b""
+    if not side:
         raise UserError(f"{path} is cut short, damaged or not an artifact: restore it from a copy")
-    tensors, facts = unpack_tensors(brotli.decompress(body[:length]), path, ARTIFACT_VERSION)
+    tensors, facts = unpack_tensors(side, path, ARTIFACT_VERSION)
     coder = constriction.stream.stack.AnsCoder(np.frombuffer(body[length:], "<u4").copy())
     for name, shape in facts.pop("integers").items():
         symbols = coder.decode(entropy_model(tensors[name]), math.prod(shape))
@@ -1148,14 +1146,9 @@ def norm_twin(x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
 
 @triton.jit(do_not_specialize=["count"])
 def norm_kernel(
-    x: tl.tensor,
-    n: tl.tensor,
-    scales: tl.tensor,
-    gain: tl.tensor,
-    count: tl.tensor,
-    ROWS: tl.constexpr,
+    x: tl.tensor, n: tl.tensor, scales: tl.tensor, gain: tl.tensor, count: tl.tensor, ROWS: tl.constexpr,
     D: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     row, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
     value = tl.load(x + at, live, 0.0).to(tl.float32)
     scale = gain * inverse_rms(value, D)
@@ -1271,10 +1264,8 @@ class Mix(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
         streams, weights = ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
         (places, present), programs = with_stand_ins(grads, streams[0]), min(2112, len(streams[0]))  # 16 for each SM
-        d_streams, d_weights = (
-            tuple(map(torch.empty_like, streams)),
-            weights[0].new_empty(programs, ctx.count, len(weights[0])),
-        )
+        d_streams = tuple(map(torch.empty_like, streams))
+        d_weights = weights[0].new_empty(programs, ctx.count, len(weights[0]))
         arguments = streams, weights, places, d_streams, d_weights, present, ctx.gain
         over_rows(mix_backward_kernel, streams[0], *arguments, programs=programs)
         return None, None, *d_streams, *d_weights.sum(0)
@@ -1449,9 +1440,8 @@ def heads_kernel(
     own, _ = load_own_value(qkv, token, kv, xsa, SHAPE)
     along = tl.sum(out * own, 1)
     gate = tl.sigmoid(tl.load(gates + token * SHAPE[0] + head).to(tl.float32))
-    tl.store(
-        y + head_rows(token, head, SHAPE[0], SHAPE[2]), (out - along[:, None] * own) * gate[:, None], live[:, None]
-    )
+    result = (out - along[:, None] * own) * gate[:, None]
+    tl.store(y + head_rows(token, head, SHAPE[0], SHAPE[2]), result, live[:, None])
     tl.store(log_sums + slot, log_sum, live)
     tl.store(alongs + slot, along, live)
 
@@ -1551,17 +1541,8 @@ class Heads(torch.autograd.Function):
             raise ValueError("the head size (16 to 128) and the heads per key head (to 16) must be powers of 2")
         keys, y = qkv.new_empty(count, kv_heads, size), qkv.new_empty(count, heads * size)
         log_sums, alongs = gains.new_empty(count * heads), gains.new_empty(count * heads)
-        tensors = (
-            qkv,
-            gates,
-            gains.clone(),
-            turns,
-            tiles,
-            keys,
-            y,
-            log_sums,
-            alongs,
-        )  # a clone is aligned like all others
+        gains = gains.clone()  # aligned, or some layers would compile kernels of their own
+        tensors = qkv, gates, gains, turns, tiles, keys, y, log_sums, alongs
         ctx.scalars = float(xsa), count, (shape := tl.constexpr((heads, kv_heads, size, turns.shape[1])))
         keys_kernel[(len(tiles) * kv_heads,)](qkv, turns, tiles, keys, shape)
         heads_kernel[(len(tiles) * heads,)](*tensors, *ctx.scalars, **head_options(size, 128))
@@ -1702,13 +1683,11 @@ def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
     def heads(name: str) -> Callable:
         if name == "triton":
             return FUSED.heads
-        return partial(
-            heads_twin, attend=library_attention(name), before=wrap(before_attention), after=wrap(after_attention)
-        )
+        attend = library_attention(name)
+        return partial(heads_twin, attend=attend, before=wrap(before_attention), after=wrap(after_attention))
 
-    names = (
-        ["triton"] * fused + ["flash3", "torch"] * world.gpu + ["sdpa"] if cfg.attention == "auto" else [cfg.attention]
-    )
+    fastest_first = ["triton"] * fused + ["flash3", "torch"] * world.gpu + ["sdpa"]
+    names = fastest_first if cfg.attention == "auto" else [cfg.attention]
     name = choose_attention(world, log, names, lambda name: heads_error(heads(name), cfg, world))
     return (FUSED if fused else Ops())._replace(heads=heads(name))
 
@@ -1795,10 +1774,8 @@ class Model(nn.Module):
         self.smear_vector, self.smear_gain = filled(0, cfg.gate_window), filled(0, 1)
         self.q, self.k, self.v, self.o = (filled(0, L, rows, D) for rows in (D, kv_dim, kv_dim, D))
         self.up, self.down = filled(0, L, hidden, D), filled(0, L, D, hidden)
-        self.q_gain, self.head_gate = (
-            filled(cfg.qk_gain_init, L, cfg.num_heads),
-            filled(0, L, cfg.num_heads, cfg.gate_window),
-        )
+        self.q_gain = filled(cfg.qk_gain_init, L, cfg.num_heads)
+        self.head_gate = filled(0, L, cfg.num_heads, cfg.gate_window)
         self.attn_scale, self.mlp_scale = filled(1, L, D), filled(1, L, D)
         self.keep, self.reread = filled(1, L, D), filled(0, L, D)  # of the stream, and of the first embedding
         self.skip_weight, self.skip_gate = filled(1, skips, D), filled(0, skips, D)
@@ -1871,9 +1848,8 @@ class Model(nn.Module):
         attended = self.stream(self.attention(n, None, layer, visit, batch, probe))
         second, n = self.mix(lanes[1], gain=layer.gain)
         computed = self.stream(self.mlp(n, None, layer, visit, probe))
-        shares = zip(
-            (first, self.stream(second)), self.lane_carry[layer.number], *self.lane_mix[layer.number], strict=True
-        )
+        lanes = [first, self.stream(second)]
+        shares = zip(lanes, self.lane_carry[layer.number], *self.lane_mix[layer.number], strict=True)
         return [blend((lane, carry), (attended, a), (computed, b)) for lane, carry, a, b in shares]
 
     def forward(self, batch: Batch, probe: Probe | None = None) -> Tensor:
@@ -2174,7 +2150,9 @@ class Trainer:
             stack.weights.mul_(1 - rate * cfg.muon_wd).addcmul_(update, rate, value=-stretch)
             stack.all_grads.zero_()
         self.flat.zero_()
-        torch._foreach_lerp_(list(self.average.values()), list(self.weights.values()), 1 - moment.ema_decay)
+        share = finite * (1 - moment.ema_decay)
+        for name, average in self.average.items():
+            average.lerp_(self.weights[name], share)
         return torch.stack([loss, norm])
 
     def muon(self, name: str, divisor: Tensor, finite: Tensor, momentum: float) -> Tensor:
@@ -2260,18 +2238,16 @@ class Training:
 
     def line(self, step: int, figures: str) -> None:
         ms = 1000 * self.clock.seconds
-        self.run.log(
-            f"step:{step}/{self.cfg.iterations} {figures} train_time:{ms:.0f}ms step_avg:{ms / max(step, 1):.2f}ms"
-        )
+        times = f"train_time:{ms:.0f}ms step_avg:{ms / max(step, 1):.2f}ms"
+        self.run.log(f"step:{step}/{self.cfg.iterations} {figures} {times}")
 
     def report(self, bar: tqdm, leave: int) -> None:
         """Reports the queued steps but for the newest `leave`, which may still be running."""
         while len(self.queued) > leave:
             step, moment, readback, flops = self.queued.popleft()
             (loss, norm), seconds = readback.read(), self.clock.seconds
-            self.metrics.add(
-                step, train_loss=loss, grad_norm=norm, lr_scale=moment.lr_scale, train_time_ms=1e3 * seconds
-            )
+            figures = {"train_loss": loss, "grad_norm": norm, "lr_scale": moment.lr_scale}
+            self.metrics.add(step, **figures, train_time_ms=1000 * seconds)
             self.skipped = 0 if math.isfinite(loss + norm) else self.skipped + 1
             if self.skipped:
                 self.run.log(f"warning: step {step} was skipped, because its loss or gradient is not finite")
@@ -2281,10 +2257,8 @@ class Training:
                 self.line(step, f"train_loss:{loss:.4f}")
             took, self.reported = seconds - self.reported, seconds
             share = utilisation(self.run.world, flops / took)
-            rate = f"{self.cfg.train_batch_tokens / took:,.0f} tokens/s, MFU " + (
-                f"{share:.0%}" if share else "unknown"
-            )
-            bar.set_postfix_str(f"loss {loss:.4f}, {rate}", refresh=False)
+            rate, mfu = self.cfg.train_batch_tokens / took, f"{share:.0%}" if share else "unknown"
+            bar.set_postfix_str(f"loss {loss:.4f}, {rate:,.0f} tokens/s, MFU {mfu}", refresh=False)
             bar.update(min(self.progress, 1) - bar.n)
 
     def queue_step(self) -> None:
@@ -2473,9 +2447,8 @@ def export(run: Run, model: Model, hessians: Mapping[str, Tensor], code_bytes: i
         coarser *= 2 ** min(3, 8 * excess / count + 0.001)  # doubling the steps saves a bit for each weight
         if coarser > 4:
             problem = f"the model and this script are {excess} bytes over MAX_ARTIFACT_BYTES={cfg.max_artifact_bytes}"
-            raise UserError(
-                f"{problem}: raise it or lower MATRIX_BITS and start this run again, or train a smaller model"
-            )
+            remedy = "raise it or lower MATRIX_BITS and start this run again, or train a smaller model"
+            raise UserError(f"{problem}: {remedy}")
         run.log(f"export:{excess} bytes over the cap, trying steps {coarser:.4f} times as large")
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
@@ -2518,20 +2491,13 @@ class Adapters(Probe):
     def __init__(self, model: Model, documents: int, generator: torch.Generator) -> None:
         cfg, visits = model.cfg, len(layer_order(model.cfg, looped=True))
         D, kv_dim, self.model, self.documents = cfg.model_dim, model.k.shape[1], model, documents
-        widths = {
-            "q": D,
-            "k": kv_dim * cfg.ttt_k_lora,
-            "v": kv_dim,
-            "o": D * cfg.ttt_o_lora,
-            "mlp": D * cfg.ttt_mlp_lora,
-        }
+        widths = {"q": D, "k": kv_dim, "v": kv_dim, "o": D, "mlp": D, "head": cfg.vocab_size}
+        wanted, bound = {"k": cfg.ttt_k_lora, "o": cfg.ttt_o_lora, "mlp": cfg.ttt_mlp_lora}, D**-0.5
         self.factors: dict[str, Tensor] = {}
-        for site, width in (widths | {"head": cfg.vocab_size}).items():
-            if width:
+        for site, width in widths.items():
+            if wanted.get(site, True):
                 size = 1 if site == "head" else visits, documents, cfg.ttt_lora_rank
-                self.factors[f"{site}.in"] = model.ones.new_empty(*size, D).uniform_(
-                    -(D**-0.5), D**-0.5, generator=generator
-                )
+                self.factors[f"{site}.in"] = model.ones.new_empty(*size, D).uniform_(-bound, bound, generator=generator)
                 self.factors[f"{site}.out"] = model.ones.new_zeros(*size, width)
         self.grads = flat_gradients(list(self.factors.values()))
         self.optimizer = AdamW(self.factors, (cfg.ttt_beta1, cfg.ttt_beta2), 1e-10, cfg.ttt_weight_decay)
@@ -2633,10 +2599,8 @@ def document_batches(cfg: Settings, tokens: np.ndarray, bos_id: int) -> list[np.
     """Batches of (start, targets), the longest documents first. A document's last target is the next one's BOS."""
     edges = np.unique([0, *np.flatnonzero(tokens == bos_id), len(tokens) - 1])
     documents = np.stack([edges[:-1], np.diff(edges)], 1)
-    chosen = np.random.default_rng(cfg.seed).permutation(len(documents))[
-        : math.ceil(cfg.val_doc_fraction * len(documents))
-    ]
-    documents = documents[np.sort(chosen)]
+    count = math.ceil(cfg.val_doc_fraction * len(documents))
+    documents = documents[np.sort(np.random.default_rng(cfg.seed).permutation(len(documents))[:count])]
     documents = documents[np.argsort(documents[:, 1], kind="stable")]
     return [documents[i : i + cfg.ttt_batch_size][::-1] for i in range(0, len(documents), cfg.ttt_batch_size)][::-1]
 
@@ -2671,10 +2635,8 @@ def score_adapted(run: Run, model: Model, tokens: np.ndarray, sizes: np.ndarray)
     with run.log.bar("adapting") as bar:
         for phase, (end, mark) in enumerate(phases):
             for number, queue in run.world.share(list(enumerate(deal(cfg, batches[done:end])))):
-                generator = torch.Generator(run.world.device).manual_seed(
-                    cfg.seed + 1009 * (phase * QUEUES + number + 1)
-                )
-                adapters = None
+                seed = cfg.seed + 1009 * (phase * QUEUES + number + 1)
+                generator, adapters = torch.Generator(run.world.device).manual_seed(seed), None
                 for batch in queue:
                     if not (adapters and adapters.documents == len(batch) and cfg.ttt_warm_start_a):
                         adapters = None  # frees them first
@@ -2747,9 +2709,8 @@ def start_run(cfg: Settings, world: World, tokenizer: Tokenizer) -> Run:
     """Opens the log and chooses the fast paths."""
     stamp = world.lead(lambda: f"{time.strftime('%Y%m%d_%H%M%S')}_{uuid.uuid4().hex[:6]}")
     cfg = replace(cfg, run_id=cfg.run_id or stamp, vocab_size=tokenizer.vocab_size)
-    log = Log(
-        world, Path("logs", f"{cfg.run_id}.txt" if cfg.mode == "train" else f"{cfg.run_id}/{cfg.mode}_{stamp}.txt")
-    )
+    name = cfg.run_id if cfg.mode == "train" else f"{cfg.run_id}/{cfg.mode}_{stamp}"
+    log = Log(world, Path("logs", f"{name}.txt"))
     log.header(Path(__file__).read_text("utf-8"), asdict(cfg))
     for warning in typo_warnings(Settings, os.environ):
         log(warning)
@@ -2768,9 +2729,8 @@ def train(run: Run, rows: Rows, validation: tuple[np.ndarray, np.ndarray], start
     run.log(f"model_params:{sum(x.numel() for x in trainer.weights.values())}")
     run.world.lead(lambda: run.folder.mkdir(exist_ok=True))
     training = Training(trainer, validation)
-    run.world.lead(
-        lambda: write_json(run.folder / "settings.json", {"format_version": RUN_VERSION, "settings": asdict(cfg)})
-    )
+    settings = {"format_version": RUN_VERSION, "settings": asdict(cfg)}
+    run.world.lead(lambda: write_json(run.folder / "settings.json", settings))
     budget = warm_up(trainer)
     run.log(f"compile_and_warmup_time:{time.perf_counter() - started:.1f}s")
     training.finish(budget)
@@ -2786,6 +2746,8 @@ def train_and_score(run: Run, rows: Rows, validation: tuple[np.ndarray, np.ndarr
     cfg, code_bytes = run.cfg, Path(__file__).stat().st_size
     model, clock, result = train(run, rows, validation, started)
     score = timed_score(run, "diagnostic pre-quantization post-ema", score_plain, model, validation)
+    if not math.isfinite(score.val_loss):
+        raise UserError("the run diverged, and its validation loss is not finite: lower the learning rates")
     result |= score._asdict() | {"ema_val_bpb": score.val_bpb, "model_bytes": None, "code_bytes": code_bytes}
     if not cfg.prequant_only:
         with clock.running():  # it reads training data
