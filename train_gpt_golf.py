@@ -189,7 +189,7 @@ class Settings(Recipe):
     artifact_dir: str = setting("", "folder of the compressed model; unset is the run's")
     micro_batch_tokens: int | None = setting(None, "most tokens in a pass; unset goes by free memory", low=1)
     checkpoint_every: int = setting(1000, "steps between checkpoints; 0 saves only at the end")
-    warmup_steps: int = setting(2, "untimed steps in each layer order, which are then undone", low=1)
+    warmup_steps: int = setting(2, "untimed steps in each layer order, at least one, which are then undone")
     train_log_every: int = setting(500, "steps between lines of training loss; 0 is never")
     val_loss_every: int = setting(0, "steps between validations; 0 is only at the end")
     val_batch_tokens: int = setting(524288, "tokens in BATCH_ROWS rows of plain validation", low=1)
@@ -245,8 +245,12 @@ TINY: dict[str, Any] = {
     **{"ttt_eval_seq_len": 128, "ttt_chunk_size": 64, "ttt_batch_size": 8, "ttt_lora_rank": 8, "ttt_lora_alpha": 16.0},
 }
 # Variables of the record and the baseline for which this script has only the value that their runs used.
-FIXED = {"TIE_EMBEDDINGS": "1", "PHASED_TTT_ENABLED": "1", "LQER_ASYM_ENABLED": "1", "SKIP_GATES_ENABLED": "1"}
-WITHOUT_EFFECT = ("COMPRESSOR", "EMBED_LR", "HEAD_LR", "EVAL_STRIDE", "FUSED_CE_ENABLED", "LQER_FACTOR_BITS")
+FIXED = """TIE_EMBEDDINGS=1 PHASED_TTT_ENABLED=1 LQER_ASYM_ENABLED=1 SKIP_GATES_ENABLED=1 LN_SCALE=1 ROPE_YARN=0
+    MUON_ROW_NORMALIZE=1 PARALLEL_FINAL_LANE=mean GATED_ATTN_ENABLED=0 ATTN_OUT_GATE_ENABLED=0 TTT_OPTIMIZER=adam
+    TTT_GRAD_STEPS=1 GLOBAL_TTT_EPOCHS=1 GLOBAL_TTT_WARMUP_CHUNKS=0 GLOBAL_TTT_RESPECT_DOC_BOUNDARIES=1"""
+WITHOUT_EFFECT = """COMPRESSOR EMBED_LR HEAD_LR EVAL_STRIDE FUSED_CE_ENABLED LQER_FACTOR_BITS MATRIX_CLIP_SIGMAS
+    ROPE_TRAIN_SEQ_LEN GATED_ATTN_INIT_STD SPARSE_ATTN_GATE_INIT_STD ATTN_OUT_GATE_SRC TTT_EVAL_BATCHES
+    GLOBAL_TTT_BATCH_SEQS GLOBAL_TTT_WARMUP_START_LR CONTROL_TENSOR_NAME_PATTERNS"""
 
 
 def check_settings(cfg: Settings) -> None:
@@ -260,6 +264,7 @@ def check_settings(cfg: Settings) -> None:
         f"ROPE_DIMS must be even and at most the head size, {head_dim}": cfg.rope_dims in range(0, head_dim + 1, 2),
         "GATE_WINDOW must be at most MODEL_DIM": cfg.gate_window <= cfg.model_dim,
         "LOOP_START <= LOOP_END < NUM_LAYERS must hold, or set NUM_LOOPS=0": loop_fits,
+        "ENABLE_LOOPING_AT must be below 1, or set NUM_LOOPS=0": cfg.enable_looping_at < 1 or not cfg.num_loops,
         "TRAIN_BATCH_TOKENS must be a multiple of BATCH_ROWS": cfg.train_batch_tokens % cfg.batch_rows == 0,
         "TTT_CHUNK_SIZE must be at most TTT_EVAL_SEQ_LEN": cfg.ttt_chunk_size <= cfg.ttt_eval_seq_len,
         f"MICRO_BATCH_TOKENS must hold the longest segment, {longest}": (cfg.micro_batch_tokens or longest) >= longest,
@@ -275,8 +280,8 @@ def check_settings(cfg: Settings) -> None:
 
 def load_settings(arguments: Sequence[str], variables: Mapping[str, str]) -> Settings:
     """Defaults, then the preset, then what a finished run was trained with, then the user's variables and flags."""
-    for name, value in FIXED.items():
-        if variables.get(name, value) != value:
+    for name, value in (pair.split("=") for pair in FIXED.split()):
+        if (variables.get(name) or value) != value:
             raise UserError(f"{name}={variables[name]!r} is not allowed: this script only has {name}={value}")
     given = given_settings(Settings, arguments, {"VAL_BATCH_TOKENS": variables.get("VAL_BATCH_SIZE", ""), **variables})
     if given.get("ttt_eval_only"):
@@ -316,7 +321,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_json(path: Path, value: dict) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=2) + "\n")
+        temporary.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
 def read_json(path: Path, version: int) -> dict:
@@ -489,6 +494,10 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
+    def broadcast(self, tensor: Tensor) -> None:
+        if self.linked:
+            dist.broadcast(tensor, src=0)
+
     def max(self, *numbers: float) -> list[float]:
         values = torch.tensor(numbers, dtype=torch.float64)
         if self.linked:
@@ -621,6 +630,16 @@ class Clock:
         self.world.synchronize()
         (self.counted,), self.since = self.world.max(self.seconds), None
 
+    def within(self, limit: float, jobs: Iterable) -> Iterator:
+        """The first job, and the others for as long as one that takes twice as long as the last would end in time."""
+        for job in jobs:
+            before = self.seconds
+            yield job
+            if self.world.gpu:
+                torch.cuda.synchronize()
+            if self.seconds + 2 * (self.seconds - before) > limit:
+                return
+
 
 class Readback:
     """Numbers on their way from the device. Reading them a step later does not stall it."""
@@ -693,8 +712,14 @@ def newest_checkpoint(folder: Path, log: Log) -> tuple[dict[str, Tensor], dict] 
 
 
 def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if changes := [f"{name.upper()} was {was}, not {now[name]}" for name, was in saved.items() if now[name] != was]:
-        raise UserError(f"this run cannot resume, because {'; '.join(changes)}: undo that, or choose another RUN_ID")
+    changed = [name for name in saved if now.get(name) != saved[name]]
+    if changes := "; ".join(f"{name.upper()} was {saved[name]}, not {now.get(name)}" for name in changed):
+        raise UserError(f"this run cannot resume, because {changes}: undo that, or choose another RUN_ID")
+
+
+def refuse_other_tensors(saved: Mapping[str, Tensor], now: Mapping[str, Tensor]) -> None:
+    if other := [name for name in now if name not in saved or saved[name].shape != now[name].shape]:
+        raise UserError(f"the checkpoint has no {other[0]} of this shape: undo the edit, or choose another RUN_ID")
 
 
 @contextmanager
@@ -855,36 +880,40 @@ def choose_attention(world: World, log: Log, names: Sequence[str], error_of: Cal
             log(f"attention:{name}" + "".join(f" ({reason})" for reason in reasons))
             return name
         reasons.append(f"not {name}: {reason}")
-    raise UserError(f"no ATTENTION back end works ({'; '.join(reasons)}): try ATTENTION=auto")
+    raise UserError(f"no ATTENTION back end works ({'; '.join(reasons)}): try ATTENTION=auto, or COMPILE=0")
 
 
 # <<< shared: attention
 
 
 # >>> shared: sharded stack
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)  # newer releases renamed both
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
 class ShardedStack:
     """A stack of matrices of which each rank updates a few: gradients are scattered, and updates gathered."""
 
     def __init__(self, world: World, weights: nn.Parameter) -> None:
         self.world, self.weights, self.each = world, weights, -(-len(weights) // world.size)
         self.all_grads = weights.new_zeros(self.each * world.size, *weights.shape[1:])
-        self.grads = torch.zeros_like(self.all_grads[: self.each]) if world.linked else self.all_grads
+        self.grads = self.all_grads[: self.each].to(world.dtype, copy=True) if world.linked else self.all_grads
         self.final_pass = False
         self.transfer: dist.Work | None = None
         weights.grad = self.all_grads[: len(weights)]
         self.hook = weights.register_post_accumulate_grad_hook(self.scatter)
 
     def scatter(self, _: Tensor) -> None:
-        """Starts the sum over ranks as soon as the step's last backward pass has finished this stack."""
+        """Starts the sum over ranks, in the activations' precision, once the step's last pass has this gradient."""
         if self.final_pass and self.world.linked:
-            self.transfer = dist.reduce_scatter_tensor(self.grads, self.all_grads, async_op=True)
+            self.transfer = reduce_scatter(self.grads, self.all_grads.to(self.grads.dtype), async_op=True)
 
     def gather(self, mine: Tensor) -> Tensor:
         """Starts joining every rank's part. The result is whole after `wait`."""
         if not self.world.linked:
             return mine
         whole = mine.new_empty(self.all_grads.shape)
-        self.transfer = dist.all_gather_into_tensor(whole, mine.contiguous(), async_op=True)
+        self.transfer = all_gather(whole, mine.contiguous(), async_op=True)
         return whole[: len(self.weights)]
 
     def wait(self) -> None:
@@ -1051,6 +1080,8 @@ def unpack_artifact(data: bytes, path: Path) -> tuple[dict[str, Tensor], dict]:
 
 EPSILON = tl.constexpr(2.0**-23)  # of every RMS norm
 TILE = tl.constexpr(64)  # tokens of a segment that attention takes at a time
+LN_2 = tl.constexpr(math.log(2))
+SAFE_SCORE = tl.constexpr(90)  # 2 to this power, or to its negative, leaves room in fp32 for the sums over keys
 
 
 class Batch(NamedTuple):
@@ -1184,12 +1215,12 @@ class Norm(torch.autograd.Function):
         return d_x, None
 
 
-def mix_twin(keep: bool, gain: float | None, *operands: Tensor) -> tuple:
-    """From [T, D] streams followed by as many [D] weights: their weighted sum if `keep`, its norm if `gain`."""
+def mix_twin(summed: bool, gain: float | None, *operands: Tensor) -> tuple:
+    """From [T, D] streams followed by as many [D] weights: their weighted sum if `summed`, its norm if `gain`."""
     streams, weights = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     total = torch.stack([stream * weight for stream, weight in zip(streams, weights, strict=True)]).sum(0)
-    dtype = streams[0].dtype
-    return total.to(dtype, copy=True) if keep else None, (gain * rms_norm(total)).to(dtype) if gain else None, *streams
+    z = total.to(streams[0].dtype, copy=True) if summed else None
+    return z, (gain * rms_norm(total)).to(streams[0].dtype) if gain else None, *streams
 
 
 @triton.jit
@@ -1250,10 +1281,10 @@ def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[
 
 class Mix(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, keep: bool, gain: float | None, *operands: Tensor) -> tuple:
+    def forward(ctx: Any, summed: bool, gain: float | None, *operands: Tensor) -> tuple:
         ctx.count, ctx.gain = len(operands) // 2, gain or 0.0
         streams, weights = operands[: ctx.count], operands[ctx.count :]
-        results = [torch.empty_like(streams[0]) if wanted else None for wanted in (keep, gain)]
+        results = [torch.empty_like(streams[0]) if wanted else None for wanted in (summed, gain)]
         places, present = with_stand_ins(results, streams[0])
         over_rows(mix_kernel, streams[0], streams, weights, *places, present, ctx.gain)
         ctx.save_for_backward(*operands)
@@ -1263,7 +1294,7 @@ class Mix(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
         streams, weights = ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
-        (places, present), programs = with_stand_ins(grads, streams[0]), min(2112, len(streams[0]))  # 16 for each SM
+        (places, present), programs = with_stand_ins(grads, streams[0]), min(16 * 132, len(streams[0]))  # 16 an SM
         d_streams = tuple(map(torch.empty_like, streams))
         d_weights = weights[0].new_empty(programs, ctx.count, len(weights[0]))
         arguments = streams, weights, places, d_streams, d_weights, present, ctx.gain
@@ -1429,11 +1460,11 @@ def heads_kernel(
     kv, start, diagonal, first, end, token, head, slot, live = query_tile(tiles, count, SHAPE)
     if first >= end:
         return
-    gain = tl.load(gains + head) * (1.4426950408889634 * SHAPE[2] ** -0.5)
+    gain = tl.load(gains + head) * (SHAPE[2] ** -0.5 / LN_2)
     unit, _ = load_unit(qkv, token, head, SHAPE)
     q = (rotate(unit, turns, token - start, 1, SHAPE[3]) * gain[:, None]).to(keys.dtype.element_ty)
     # Normalised queries and keys bound the scores. Unless a gain is large, their powers fit in fp32 as they are.
-    if tl.max(tl.abs(gain)) * SHAPE[2] < 90:
+    if tl.max(tl.abs(gain)) * SHAPE[2] < SAFE_SCORE:
         out, log_sum = attend_tile(q, keys, qkv, kv, start, diagonal, end, token, False, SHAPE)
     else:
         out, log_sum = attend_tile(q, keys, qkv, kv, start, diagonal, end, token, True, SHAPE)
@@ -1474,7 +1505,7 @@ def queries_backward_kernel(
 
     gain = tl.load(gains + head)
     unit, _ = load_unit(qkv, token, head, SHAPE)
-    q = rotate(unit, turns, token - start, 1, SHAPE[3]) * (gain * (1.4426950408889634 * SIZE**-0.5))[:, None]
+    q = rotate(unit, turns, token - start, 1, SHAPE[3]) * (gain * (SIZE**-0.5 / LN_2))[:, None]
     q, d_out = q.to(keys.dtype.element_ty), d_out.to(keys.dtype.element_ty)
     tl.store(queries + head_rows(slot, 0, 1, SIZE), q, live[:, None])
     tl.store(d_outs + head_rows(slot, 0, 1, SIZE), d_out, live[:, None])
@@ -1522,7 +1553,7 @@ def keys_backward_kernel(
     live = (first + tl.arange(0, TILE) < end)[:, None]
     at = d_qkv + head_rows(token, SHAPE[0] + kv, SHAPE[0] + 2 * SHAPE[1], SHAPE[2])
     unit, scale = load_unit(qkv, token, SHAPE[0] + kv, SHAPE)
-    d_unit = rotate(d_k * 0.6931471805599453, turns, token - start, -1, SHAPE[3])
+    d_unit = rotate(d_k * LN_2, turns, token - start, -1, SHAPE[3])
     tl.store(at, through_norm(d_unit, unit, scale, SHAPE[2]), live)
     tl.store(at + SHAPE[1] * SHAPE[2], tl.load(at + SHAPE[1] * SHAPE[2]) + d_v, live)
 
@@ -1673,12 +1704,25 @@ def heads_error(heads: Callable, cfg: Settings, world: World) -> float:
     return torch.stack([(x - twin).norm() / twin.norm() for x, twin in zip(*results, strict=True)]).max().item()
 
 
+def compile_for_any_length(function: Callable) -> Callable:
+    """Of the [T, ...] arguments' sizes only T may vary without another compilation."""
+    compiled = torch.compile(function)
+
+    def call(*arguments: Any) -> Any:
+        for x in arguments:
+            if isinstance(x, Tensor) and x.ndim > 1:
+                torch._dynamo.maybe_mark_dynamic(x, 0)
+        return compiled(*arguments)
+
+    return call
+
+
 def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
     compiled = cfg.compile and world.gpu
     fused = compiled and torch.cuda.get_device_capability() >= (9, 0)
     reason = "the kernels need a Hopper GPU" if cfg.compile else "COMPILE=0"
     log("kernels:triton" if fused else f"kernels:twins ({reason})")
-    wrap: Callable = partial(torch.compile, dynamic=True) if compiled else lambda function: function
+    wrap: Callable = compile_for_any_length if compiled else lambda function: function
 
     def heads(name: str) -> Callable:
         if name == "triton":
@@ -1803,9 +1847,9 @@ class Model(nn.Module):
     def stream(self, value: Tensor) -> Blend:
         return {Stream(value): self.ones}
 
-    def mix(self, terms: Blend, keep: bool = True, gain: float | None = None) -> tuple[Tensor, Tensor]:
-        """The sum if `keep`, and its norm times `gain` if there is one."""
-        total, normed, *values = self.ops.mix(keep, gain, *(stream.value for stream in terms), *terms.values())
+    def mix(self, terms: Blend, summed: bool = True, gain: float | None = None) -> tuple[Tensor, Tensor]:
+        """The sum if `summed`, and its norm times `gain` if there is one."""
+        total, normed, *values = self.ops.mix(summed, gain, *(stream.value for stream in terms), *terms.values())
         for stream, value in zip(terms, values, strict=True):
             stream.value = value
         return total, normed
@@ -1835,6 +1879,7 @@ class Model(nn.Module):
         return probe.adapt("mlp", visit, n, out)
 
     def one_lane(self, x: Blend, x0: Blend, layer: Layer, visit: int, batch: Batch, probe: Probe) -> Blend:
+        """z = keep x + reread x0; z += attention(N(z)); z += mlp(N(z)). N is the RMS norm times the layer's gain."""
         z, n = self.mix(blend((x, layer.keep), (x0, layer.reread)), gain=layer.gain)
         z, n = self.ops.norm(self.attention(n, z, layer, visit, batch, probe), layer.gain)
         return self.stream(self.mlp(n, z, layer, visit, probe))
@@ -1842,9 +1887,9 @@ class Model(nn.Module):
     def two_lanes(
         self, lanes: list[Blend], x0: Blend, layer: Layer, visit: int, batch: Batch, probe: Probe
     ) -> list[Blend]:
-        """Attention reads the first lane and the MLP the second. Each writes to both."""
+        """With a = attention(N(keep A + reread x0)) and b = mlp(N(B)), lanes A and B each add shares of a and b."""
         first = self.stream(self.mix(lanes[0])[0])
-        _, n = self.mix(blend((first, layer.keep), (x0, layer.reread)), keep=False, gain=layer.gain)
+        _, n = self.mix(blend((first, layer.keep), (x0, layer.reread)), summed=False, gain=layer.gain)
         attended = self.stream(self.attention(n, None, layer, visit, batch, probe))
         second, n = self.mix(lanes[1], gain=layer.gain)
         computed = self.stream(self.mlp(n, None, layer, visit, probe))
@@ -1872,7 +1917,7 @@ class Model(nn.Module):
                 lanes = [self.one_lane(lanes[0], x0, layers[number], visit, batch, probe)]
             if not decoding:
                 encoded.append(lanes[0])
-        _, n = self.mix(blend(*((lane, self.ones / len(lanes)) for lane in lanes)), keep=False, gain=1.0)
+        _, n = self.mix(blend(*((lane, self.ones / len(lanes)) for lane in lanes)), summed=False, gain=1.0)
         probe.see("embedding", 0, n)
         return n
 
@@ -2026,10 +2071,13 @@ def fitting_tokens(cfg: Settings, world: World, ops: Ops) -> int:
     longest = max(cfg.train_seq_len, cfg.eval_seq_len, cfg.ttt_eval_seq_len)
     if not world.gpu:
         return max(longest, 4096)
-    widths = 10 + cfg.mlp_mult if ops == FUSED else 18 + 3 * cfg.mlp_mult  # bf16 tensors of [T, D] that a visit keeps
-    per_token = 2 * cfg.model_dim * widths * (len(layer_order(cfg, looped=True)) + 2)
-    (tokens,) = world.max(-0.6 * torch.cuda.mem_get_info()[0] / per_token)
-    return max(longest, min(98304, int(-tokens)))
+    kept = 10 + cfg.mlp_mult if ops.mlp == FUSED.mlp else 14 + 3 * cfg.mlp_mult  # bf16 tensors of [T, D] in a visit
+    kept += 4 * (ops.heads != FUSED.heads)
+    visits = len(layer_order(cfg, looped=True))
+    adapters = cfg.ttt_enabled * cfg.ttt_batch_size * cfg.ttt_lora_rank * (9 * visits * cfg.model_dim + cfg.vocab_size)
+    free = min(world.gather(torch.cuda.mem_get_info()[0])) - 20 * adapters  # with gradients, moments and bf16 copies
+    tokens = 0.6 * free / (2 * cfg.model_dim * kept * (visits + 2))
+    return max(longest, min(Settings.train_batch_tokens // Settings.batch_rows, int(tokens)))
 
 
 # ======================================================================================================================
@@ -2064,7 +2112,7 @@ class AdamW:
     """PyTorch's fused AdamW on the tensors' `.grad`, with state that exists from the start."""
 
     def __init__(self, weights: Mapping[str, Tensor], betas: tuple[float, float], eps: float, decay: float) -> None:
-        self.weights = list(weights.values())
+        self.weights = weights
         self.options: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": decay}
         self.state = {
             f"{kind}.{name}": torch.zeros_like(x) for kind in ("mean", "square") for name, x in weights.items()
@@ -2072,11 +2120,12 @@ class AdamW:
         self.state |= {f"steps.{name}": x.new_zeros(()) for name, x in weights.items()}
 
     def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
-        state, count = list(self.state.values()), len(self.weights)
-        grads: list = [x.grad for x in self.weights]
-        means, squares, steps = state[:count], state[count : 2 * count], state[2 * count :]
+        weights = list(self.weights.values())
+        grads: list = [x.grad for x in weights]
+        kinds = "mean", "square", "steps"
+        means, squares, steps = ([self.state[f"{kind}.{name}"] for name in self.weights] for kind in kinds)
         options: dict = self.options | {"lr": lr, "grad_scale": divisor, "found_inf": skip}
-        adamw(self.weights, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
+        adamw(weights, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
 
 
 def flat_gradients(weights: Sequence[Tensor], spare: int = 0) -> Tensor:
@@ -2101,10 +2150,10 @@ class Trainer:
             self.model.initialise()
         self.weights = dict(self.model.named_parameters())
         for weights in self.weights.values():
-            run.world.sum(weights.detach().mul_(run.world.rank == 0))
+            run.world.broadcast(weights.detach())
         self.average = {name: weights.detach().clone() for name, weights in self.weights.items()}
         self.stacks = {name: ShardedStack(run.world, self.weights[name]) for name in MATRICES}
-        self.momenta = {name: torch.zeros_like(stack.grads) for name, stack in self.stacks.items()}
+        self.momenta = {name: torch.zeros_like(stack.grads.float()) for name, stack in self.stacks.items()}
         small = {name: x for name, x in self.weights.items() if name not in (*MATRICES, "embedding")}
         adam = partial(AdamW, betas=(cfg.beta1, cfg.beta2), eps=cfg.adam_eps)
         self.adams = [
@@ -2137,10 +2186,11 @@ class Trainer:
         loss = world.sum(self.flat)[-1] / cfg.train_batch_tokens
         for stack in stacks:
             stack.wait()
-        sharded = world.sum(nn.utils.get_total_norm([stack.grads for stack in stacks]).square())
+        grads = {name: stack.grads.float() for name, stack in self.stacks.items()}
+        sharded = world.sum(nn.utils.get_total_norm(grads.values()).square())
         norm = (sharded + self.flat[:-1].norm().square()).sqrt() / cfg.train_batch_tokens
         divisor, finite = cfg.train_batch_tokens * clipping_divisor(norm, cfg.grad_clip_norm), (norm + loss).isfinite()
-        updates = [self.muon(name, divisor, finite, moment.momentum) for name in MATRICES]
+        updates = [self.muon(name, grads[name] / divisor, finite, moment.momentum) for name in MATRICES]
         for adam, lr in self.adams:
             adam.step(lr * moment.lr_scale, divisor, (~finite).float())
         rate = finite * (cfg.matrix_lr * moment.lr_scale)
@@ -2155,10 +2205,10 @@ class Trainer:
             average.lerp_(self.weights[name], share)
         return torch.stack([loss, norm])
 
-    def muon(self, name: str, divisor: Tensor, finite: Tensor, momentum: float) -> Tensor:
+    def muon(self, name: str, grads: Tensor, finite: Tensor, momentum: float) -> Tensor:
         """This rank's updates, which are gathered while the next stack is worked on."""
         stack, velocity = self.stacks[name], self.momenta[name]
-        grads = torch.where(finite, stack.grads / divisor, 0)
+        grads = torch.where(finite, grads, 0)
         torch.addcmul(grads, velocity, torch.where(finite, momentum, 1.0), out=velocity)
         direction = F.normalize(grads.add_(velocity, alpha=momentum), dim=2, eps=1e-7).to(self.run.world.dtype)
         return stack.gather(orthogonalise(direction, self.run.cfg.muon_backend_steps))
@@ -2194,7 +2244,7 @@ def warm_up(trainer: Trainer) -> float:
     """Compiles all that runs on the clock, and undoes its steps. Returns the seconds that steps may take."""
     run, cfg, state = trainer.run, trainer.run.cfg, trainer.state()
     for looped in (False, True):
-        for _ in range(cfg.warmup_steps):
+        for _ in range(max(1, cfg.warmup_steps)):
             trainer.step(0, schedule(cfg, 0, 0)._replace(looped=looped))
     budget = math.inf
     if cfg.max_wallclock_seconds:
@@ -2228,6 +2278,7 @@ class Training:
         if checkpoint := self.run.world.lead(lambda: newest_checkpoint(self.run.folder, self.run.log)):
             state, facts = checkpoint
             refuse_changes(facts["identity"], self.identity)
+            refuse_other_tensors(state, trainer.replicated())
             trainer.load(state)
             self.step, self.progress, self.clock.counted = facts["step"], facts["progress"], facts["seconds"]
             self.run.log(f"resumed step:{self.step} train_time:{1000 * self.clock.seconds:.0f}ms")
@@ -2337,11 +2388,11 @@ class Hessians(Probe):
 
 
 @torch.no_grad()
-def calibrate(run: Run, model: Model, rows: Rows, batches: int) -> dict[str, Tensor]:
-    """Sums each matrix's input times its transpose, over random training windows and over the ranks."""
+def calibrate(run: Run, model: Model, rows: Rows, batches: int, in_time: Callable = iter) -> dict[str, Tensor]:
+    """Sums each matrix's input times its transpose, over the ranks and the random training windows `in_time`."""
     length, hessians = run.cfg.train_seq_len, Hessians(model)
     windows = rows.windows(max(run.world.size, batches * max(1, rows.span // length)), length, run.cfg.seed)
-    for pieces in run.passes(run.world.share(windows), length, at_documents=False):
+    for pieces in in_time(run.passes(run.world.share(windows), length, at_documents=False)):
         model(pack(pieces, run.world.device), hessians)
     return {name: run.world.sum(total) for name, total in hessians.sums.items()}
 
@@ -2463,7 +2514,10 @@ def read_artifact(cfg: Settings, world: World) -> tuple[dict[str, Tensor], dict]
     path = artifact_path(cfg)
     if not world.lead(path.is_file):
         raise UserError(f"there is no model at {path}: check RUN_ID and ARTIFACT_DIR, or finish the run first")
-    return unpack_artifact(world.lead(path.read_bytes), path)
+    stored, facts = unpack_artifact(world.lead(path.read_bytes), path)
+    if facts["track"] != "golf":
+        raise UserError(f"{path} is a model of the {facts['track']} track: use that track's script")
+    return stored, facts
 
 
 # ======================================================================================================================
@@ -2471,7 +2525,7 @@ def read_artifact(cfg: Settings, world: World) -> tuple[dict[str, Tensor], dict]
 # ======================================================================================================================
 
 QUEUES = 8  # of documents, each with adapters of its own; fixed, so that the score does not depend on the ranks
-FULL_VALIDATION_DOCS = 50_000
+FULL_VALIDATION_DOCS, EVAL_SECONDS = 50_000, 600
 
 
 @torch.no_grad()
@@ -2553,12 +2607,15 @@ def score_chunk(
     batch = pack([cut(row, run.tokenizer.bos_id, width, at_documents=False)[0] for row in padded], device)
     offsets = np.minimum(np.arange(counts.max()), counts[:, None] - 1)  # a short chunk repeats its last position
     scored = np.arange(counts.max()) < counts[:, None]
-    at = upload(((width * np.arange(len(starts)) + first - begins)[:, None] + offsets).ravel(), device)
+    chunk_starts = width * np.arange(len(starts)) + first - begins  # in the packed row
+    at = upload((chunk_starts[:, None] + offsets).ravel(), device)
     hidden = model(batch, adapters).index_select(0, at)
     logits = adapters.adapt("head", 0, hidden, model.logits(hidden))
     losses = capped_losses(logits, batch.targets[at], cfg.logit_softcap)[upload(np.flatnonzero(scored), device)]
-    tally.add((starts[:, None] + first + 1 + offsets)[scored], losses)
-    return losses @ upload(np.repeat(counts < lengths - first, counts) / np.float32(cfg.ttt_chunk_size), device).float()
+    places = starts[:, None] + first + 1 + offsets  # of the targets in the validation tokens
+    tally.add(places[scored], losses)  # these losses are final, and nothing has learnt from their targets yet
+    goes_on = np.repeat(ends < lengths, counts)  # only a document with targets left learns, from its chunk's mean
+    return losses @ upload(goes_on / cfg.ttt_chunk_size, device).float()
 
 
 def score_documents(run: Run, adapters: Adapters, tokens: np.ndarray, documents: np.ndarray, tally: Tally) -> None:
@@ -2635,7 +2692,7 @@ def score_adapted(run: Run, model: Model, tokens: np.ndarray, sizes: np.ndarray)
     with run.log.bar("adapting") as bar:
         for phase, (end, mark) in enumerate(phases):
             for number, queue in run.world.share(list(enumerate(deal(cfg, batches[done:end])))):
-                seed = cfg.seed + 1009 * (phase * QUEUES + number + 1)
+                seed = cfg.seed + 1009 * (phase * QUEUES + number + 1)  # apart from those of nearby SEEDs
                 generator, adapters = torch.Generator(run.world.device).manual_seed(seed), None
                 for batch in queue:
                     if not (adapters and adapters.documents == len(batch) and cfg.ttt_warm_start_a):
@@ -2655,6 +2712,8 @@ def timed_score(run: Run, title: str, scorer: Callable[..., Score], model: Model
     with Clock(run.world).running() as clock:
         score = scorer(run, model, *validation)
     run.log(f"{title} {score.line()} eval_time:{1000 * clock.seconds:.0f}ms")
+    if not math.isfinite(score.val_loss):
+        raise UserError(f"the {title} loss is not finite, so the model diverged: lower the learning rates")
     return score
 
 
@@ -2671,9 +2730,11 @@ def score_artifact(run: Run, validation: tuple[np.ndarray, np.ndarray]) -> dict[
         score = plain = timed_score(run, "diagnostic quantized", score_plain, model, validation)
         if run.cfg.ttt_enabled:
             score = timed_score(run, "quantized_ttt_phased", score_adapted, model, validation)
-    run.log(f"total_eval_time:{clock.seconds:.1f}s" + " (over the track's 600 s)" * (clock.seconds > 600))
+    late = clock.seconds > EVAL_SECONDS
+    run.log(f"total_eval_time:{clock.seconds:.1f}s" + f" (over the track's {EVAL_SECONDS} s)" * late)
     run.log(f"final_exact {score.line()} val_tokens:{score.val_tokens} val_bytes:{score.val_bytes}")
-    return score._asdict() | {"quantized_val_bpb": plain.val_bpb, "eval_time_ms": round(1000 * clock.seconds)}
+    times = {"eval_time_ms": round(1000 * clock.seconds), "in_time": not late}
+    return score._asdict() | {"quantized_val_bpb": plain.val_bpb} | times
 
 
 @torch.no_grad()
@@ -2695,10 +2756,19 @@ def sample(run: Run, model: Model) -> str:
 # ======================================================================================================================
 
 
-def refuse_overwriting(cfg: Settings) -> None:
+def check_outputs(cfg: Settings) -> None:
+    """Refuses to overwrite a finished run, or to train a model that cannot be stored."""
     folder, artifact = Path("logs", cfg.run_id), artifact_path(cfg)
     if (folder / "result.json").exists():
-        raise UserError(f"RUN_ID={cfg.run_id} is finished: choose another, or score it again with MODE=eval")
+        exported = read_json(folder / "result.json", RUN_VERSION).get("model_bytes")
+        if exported or cfg.prequant_only:
+            remedy = "score it again with MODE=eval" if exported else "export it with PREQUANT_ONLY=0"
+            raise UserError(f"RUN_ID={cfg.run_id} is finished: choose another, or {remedy}")
+    if cfg.max_artifact_bytes <= (size := Path(__file__).stat().st_size):
+        raise UserError(f"MAX_ARTIFACT_BYTES must exceed this script's {size} bytes, which count towards it")
+    place = next(parent for parent in artifact.absolute().parents if parent.exists())
+    if not (place.is_dir() and os.access(place, os.W_OK)):
+        raise UserError(f"{place} is not a folder that the model can be written to: choose another ARTIFACT_DIR")
     if artifact.exists() and not (
         checkpoints_in(folder) and unpack_artifact(artifact.read_bytes(), artifact)[1]["run_id"] == cfg.run_id
     ):
@@ -2714,7 +2784,7 @@ def start_run(cfg: Settings, world: World, tokenizer: Tokenizer) -> Run:
     log.header(Path(__file__).read_text("utf-8"), asdict(cfg))
     for warning in typo_warnings(Settings, os.environ):
         log(warning)
-    for name in os.environ.keys() & WITHOUT_EFFECT:
+    for name in os.environ.keys() & WITHOUT_EFFECT.split():
         log(f"warning: {name} has no effect in this script")
     ops = choose_ops(cfg, world, log)
     run = Run(cfg, world, log, tokenizer, ops, cfg.micro_batch_tokens or fitting_tokens(cfg, world, ops))
@@ -2743,20 +2813,19 @@ def train(run: Run, rows: Rows, validation: tuple[np.ndarray, np.ndarray], start
 
 
 def train_and_score(run: Run, rows: Rows, validation: tuple[np.ndarray, np.ndarray], started: float) -> None:
-    cfg, code_bytes = run.cfg, Path(__file__).stat().st_size
+    cfg, code_bytes, limit = run.cfg, Path(__file__).stat().st_size, run.cfg.max_wallclock_seconds or math.inf
     model, clock, result = train(run, rows, validation, started)
     score = timed_score(run, "diagnostic pre-quantization post-ema", score_plain, model, validation)
-    if not math.isfinite(score.val_loss):
-        raise UserError("the run diverged, and its validation loss is not finite: lower the learning rates")
     result |= score._asdict() | {"ema_val_bpb": score.val_bpb, "model_bytes": None, "code_bytes": code_bytes}
     if not cfg.prequant_only:
         with clock.running():  # it reads training data
-            hessians = calibrate(run, model, rows, cfg.gptq_calibration_batches)
-        late = 0 < cfg.max_wallclock_seconds < clock.seconds
+            hessians = calibrate(run, model, rows, cfg.gptq_calibration_batches, partial(clock.within, limit))
+        late = clock.seconds > limit
         run.log(f"total_train_time:{clock.seconds:.2f}s with calibration" + " (over MAX_WALLCLOCK_SECONDS)" * late)
         result["model_bytes"] = run.world.lead(partial(export, run, model, hessians, code_bytes))
         del model, hessians
         result |= score_artifact(run, validation)
+    result["in_time"] = result.get("in_time", True) and clock.seconds <= limit
     result |= {"train_time_ms": round(1000 * clock.seconds), "format_version": RUN_VERSION}
     run.world.lead(lambda: write_json(run.folder / "result.json", result))
 
@@ -2769,7 +2838,7 @@ def main(world: World) -> None:
         if cfg.mode != "sample":
             validation = open_validation(data_folder(cfg), tokenizer)
     if cfg.mode == "train":
-        world.lead(lambda: refuse_overwriting(cfg))
+        world.lead(lambda: check_outputs(cfg))
         rows = open_rows(cfg, world, tokenizer)
         train_and_score(start_run(cfg, world, tokenizer), rows, validation, started)
         return

@@ -7,7 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from golf_runs import stop_in_step
+from golf_runs import cpu_world, stop_in_step
 
 import train_gpt_golf as golf
 
@@ -66,3 +66,28 @@ def test_the_step_limit_ends_the_run_if_it_comes_first(job, unbroken):
 def test_a_limit_too_short_for_calibration_is_refused(job):
     outcome = job.launch(ranks=2, before=fake_clock, **TIMED | {"max_wallclock_seconds": 5})
     assert "MAX_WALLCLOCK_SECONDS must exceed the 5.5 s" in outcome.refusal()
+
+
+def test_a_stall_past_the_limit_is_marked_in_the_result(job, unbroken):
+    assert unbroken.result()["in_time"] is True
+    assert job.train(before=stalling_clock, **TIMED).result()["in_time"] is False
+
+
+def stalling_clock():
+    fake_clock()
+    now, queue_step = golf.time.perf_counter, golf.Training.queue_step
+
+    def stalled(training):
+        if training.step == 5:
+            golf.time.perf_counter = lambda: now() + 60
+        queue_step(training)
+
+    golf.Training.queue_step = stalled
+
+
+@pytest.mark.parametrize(("limit", "done"), [(0, 1), (5.5, 4), (100, 10)])
+def test_calibration_stops_before_it_would_pass_the_limit(limit, done):
+    clock = golf.Clock(cpu_world())
+    for _ in clock.within(limit, range(10)):
+        clock.counted += 1
+    assert clock.seconds == done

@@ -198,3 +198,11 @@ def test_prequant_only_stops_before_the_export(job, unbroken):
     result = job.train(prequant_only=True).result()
     assert not job.artifact.exists() and result["model_bytes"] is None
     assert result["val_bpb"] == unbroken.result()["ema_val_bpb"]
+    assert "PREQUANT_ONLY=0" in job.launch(prequant_only=True).refusal()
+    assert job.train().artifact.read_bytes() == unbroken.artifact.read_bytes()
+
+
+@pytest.mark.parametrize("changes", [{"max_artifact_bytes": 1000}, {"artifact_dir": "data/metadata.json/x"}], ids=str)
+def test_a_model_that_could_not_be_stored_is_refused_before_training(job, changes):
+    assert next(iter(changes)).upper() in job.launch(**changes).refusal()
+    assert not job.folder.exists()

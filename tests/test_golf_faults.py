@@ -122,3 +122,23 @@ def test_only_ten_non_finite_steps_in_a_row_end_the_run(job):
 def test_a_run_that_diverges_near_its_end_gets_one_message_and_no_result(job, changes):
     assert "learning rate" in job.launch(**changes).refusal()
     assert not job.artifact.exists() and not (job.folder / "result.json").exists()
+
+
+def test_adaptation_that_diverges_leaves_the_run_open(job):
+    assert "learning rate" in job.launch(ttt_lora_lr=1e30).refusal()
+    assert job.train().result()["val_loss"] < 10
+
+
+def widen_the_smear_gain():
+    initialise = golf.Model.__init__
+
+    def edited(model, *arguments):
+        initialise(model, *arguments)
+        model.smear_gain.data = model.smear_gain.data.repeat(2)
+
+    golf.Model.__init__ = edited
+
+
+def test_a_script_edited_since_the_checkpoint_names_the_tensor(finished):
+    (finished.folder / "result.json").unlink()
+    assert "weights.smear_gain" in finished.launch(before=widen_the_smear_gain).refusal()

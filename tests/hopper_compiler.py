@@ -1,0 +1,31 @@
+"""Compiles Triton kernels for an H100 on a machine that has none."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+SHARED_MEMORY = 227 * 1024  # that a program may have
+
+
+@contextmanager
+def compiling_only():
+    """Launches run nothing. Yields the compiled kernels, by their hash."""
+    kernels, launch = {}, triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: "absent",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+
+    def compile_only(function, *arguments, warmup, **options):
+        kernel = launch(function, *arguments, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+    ):
+        yield kernels
