@@ -24,11 +24,13 @@ import sys
 import time
 import uuid
 import zlib
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -52,6 +54,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 # ======================================================================================================================
 # Settings
 # ======================================================================================================================
+
+TRACK = "golf"
 
 
 # >>> shared: settings parser
@@ -113,6 +117,43 @@ def typo_warnings(schema: type, variables: Iterable[str]) -> list[str]:
     known = [spec.name.upper() for spec in fields(schema)]
     pairs = [(name, meant) for name in variables if name not in known for meant in known if one_typo_apart(name, meant)]
     return [f"warning: {name} is not a setting and is ignored; did you mean {meant}?" for name, meant in pairs]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The settings that every track has."""
+
+    mode: str = setting("train", "what to do", choices=("train", "eval", "sample"))
+    preset: str = setting("full", "size of the defaults", choices=("full", "tiny"))
+    run_id: str = setting("", "name of the run under logs/; unset makes a new one")
+    data_path: str = setting("", "folder of token shards; unset is the track's official set")
+    tokenizer_path: str = setting("", "the data's tokenizer; unset reads the folder's metadata")
+    micro_batch_tokens: int | None = setting(None, "most tokens in a pass; unset goes by free memory", low=1)
+    checkpoint_every: int = setting(1000, "steps between checkpoints; 0 saves only at the end")
+    compile: bool = setting(True, "use the compiled kernels on a GPU")
+    prompt: str = setting("", "text that MODE=sample continues")
+    sample_tokens: int = setting(120, "most tokens in a sample", low=1)
+    temperature: float = setting(0.8, "of the sample; 0 takes the likeliest token")
+
+
+def layer_settings(given: Mapping[str, Any], tiny: dict[str, Any]) -> "Settings":
+    """Defaults, then the preset, then what a finished run was trained with, then the user's variables and flags."""
+    saved, path = {}, Path("logs", given.get("run_id", ""), "settings.json")
+    if given.get("mode", "train") != "train" and path.is_file():
+        about = read_json(path, RUN_VERSION)
+        if about.get("track", TRACK) != TRACK:
+            raise UserError(f"{path.parent} is a run of the {about['track']} track: use that track's script")
+        kept = {spec.name for spec in fields(Settings)} - {"attention", "compile", "micro_batch_tokens"}
+        saved = {name: value for name, value in about["settings"].items() if name in kept}
+    cfg = Settings(**{**(tiny if given.get("preset") == "tiny" else {}), **saved, **given})
+    if re.search(r"^\.|/|.{200}", cfg.run_id):
+        raise UserError("RUN_ID must be a file name that does not start with a dot")
+    return cfg
+
+
+def require(rules: Mapping[str, Any]) -> None:
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise UserError("; ".join(broken))
 
 
 # <<< shared: settings parser
@@ -178,28 +219,17 @@ class Recipe(Shape):
 
 
 @dataclass(frozen=True)
-class Settings(Recipe):
-    mode: str = setting("train", "what to do", choices=("train", "eval", "sample"))
-    preset: str = setting("full", "size of the defaults", choices=("full", "tiny"))
-    run_id: str = setting("", "name of the run under logs/; unset makes a new one")
+class Settings(Recipe, Launch):
     data_dir: str = setting("data", "root of the downloaded data")
-    data_path: str = setting("", "folder of token shards; unset is the official set under DATA_DIR")
-    tokenizer_path: str = setting("", "the data's tokenizer; unset reads the folder's metadata")
     caseops_enabled: bool | None = setting(None, "whether the data has case markers; unset asks the tokenizer")
     artifact_dir: str = setting("", "folder of the compressed model; unset is the run's")
-    micro_batch_tokens: int | None = setting(None, "most tokens in a pass; unset goes by free memory", low=1)
-    checkpoint_every: int = setting(1000, "steps between checkpoints; 0 saves only at the end")
     warmup_steps: int = setting(2, "untimed steps in each layer order, at least one, which are then undone")
     train_log_every: int = setting(500, "steps between lines of training loss; 0 is never")
     val_loss_every: int = setting(0, "steps between validations; 0 is only at the end")
     val_batch_tokens: int = setting(524288, "tokens in BATCH_ROWS rows of plain validation", low=1)
     eval_seq_len: int = setting(2048, "longest attention segment in plain validation and samples", low=1)
-    compile: bool = setting(True, "use the Triton kernels and torch.compile on a GPU")
     fp8: bool = setting(False, "this script computes in bf16, so only 0 is allowed")
     attention: str = setting("auto", "back end", choices=("auto", "triton", "flash3", "torch", "sdpa"))
-    prompt: str = setting("", "text that MODE=sample continues")
-    sample_tokens: int = setting(120, "most tokens in a sample", low=1)
-    temperature: float = setting(0.8, "of the sample; 0 takes the likeliest token")
     prequant_only: bool = setting(False, "stop before the export")
     max_artifact_bytes: int = setting(16_000_000, "cap on this script plus the compressed model", low=1)
     matrix_bits: int = setting(6, "bits of the layers' integers", low=2, high=8)
@@ -269,30 +299,21 @@ def check_settings(cfg: Settings) -> None:
         "TTT_CHUNK_SIZE must be at most TTT_EVAL_SEQ_LEN": cfg.ttt_chunk_size <= cfg.ttt_eval_seq_len,
         f"MICRO_BATCH_TOKENS must hold the longest segment, {longest}": (cfg.micro_batch_tokens or longest) >= longest,
         "FP8 must be 0, because this script has no FP8 path": not cfg.fp8,
-        "RUN_ID must be a file name that does not start with a dot": not re.search(r"^\.|/|.{200}", cfg.run_id),
         f"MODE={cfg.mode} needs the RUN_ID or ARTIFACT_DIR of a finished run": (
             cfg.mode == "train" or cfg.run_id or cfg.artifact_dir
         ),
     }
-    if broken := [rule for rule, holds in rules.items() if not holds]:
-        raise UserError("; ".join(broken))
+    require(rules)
 
 
 def load_settings(arguments: Sequence[str], variables: Mapping[str, str]) -> Settings:
-    """Defaults, then the preset, then what a finished run was trained with, then the user's variables and flags."""
     for name, value in (pair.split("=") for pair in FIXED.split()):
         if (variables.get(name) or value) != value:
             raise UserError(f"{name}={variables[name]!r} is not allowed: this script only has {name}={value}")
     given = given_settings(Settings, arguments, {"VAL_BATCH_TOKENS": variables.get("VAL_BATCH_SIZE", ""), **variables})
     if given.get("ttt_eval_only"):
         given.setdefault("mode", "eval")
-    saved, path = {}, Path("logs", given.get("run_id", ""), "settings.json")
-    if given.get("mode", "train") != "train" and path.is_file():
-        saved = read_json(path, RUN_VERSION)["settings"]
-        of_the_machine = ("attention", "compile", "micro_batch_tokens")
-        saved = {name: saved[name] for name in saved if hasattr(Settings, name) and name not in of_the_machine}
-    cfg = Settings(**(TINY if given.get("preset") == "tiny" else {}) | saved | given)
-    check_settings(cfg)
+    check_settings(cfg := layer_settings(given, TINY))
     return cfg
 
 
@@ -413,6 +434,16 @@ class Tokenizer:
         counts = self.lengths.astype(np.uint16)[tokens]
         counts[1:] += self.spaced[tokens[1:]] & ~self.boundary[tokens[:-1]]
         return counts
+
+
+def continue_prompt(cfg: Launch, seed: int, tokenizer: Tokenizer, next_logits: Callable[[list[int]], Tensor]) -> str:
+    ids, generator = [tokenizer.bos_id, *tokenizer.encode(cfg.prompt)], torch.Generator().manual_seed(seed)
+    for _ in range(cfg.sample_tokens):
+        odds = (next_logits(ids).cpu() / max(cfg.temperature, 1e-6)).softmax(0)
+        if (chosen := int(torch.multinomial(odds, 1, generator=generator))) == tokenizer.bos_id:
+            break
+        ids.append(chosen)
+    return tokenizer.decode(ids[1:])
 
 
 # <<< shared: tokenizer
@@ -581,7 +612,8 @@ class Log:
     def header(self, source: str, settings: dict[str, Any]) -> None:
         hardware = torch.cuda.get_device_name() if self.world.gpu else f"CPU, {torch.get_num_threads()} threads"
         self(source + "=" * 100, console=False)
-        self(f"python:{sys.version.split()[0]} torch:{torch.__version__} triton:{triton.__version__}", console=False)
+        versions = f"Python {sys.version}", f"PyTorch {torch.__version__}", f"Triton version {triton.__version__}"
+        self("\n".join(f"Running {version}" for version in versions), console=False)
         self("\n".join(f"{name.upper()}={value!r}" for name, value in settings.items()), console=False)
         self(f"log:{self.path} ranks:{self.world.size} hardware:{hardware}")
 
@@ -590,6 +622,18 @@ class Log:
         hidden = self.file is None or not sys.stdout.isatty()
         layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
         return tqdm(desc=title, initial=done, total=1, bar_format=layout, file=sys.stdout, leave=False, disable=hidden)
+
+
+def open_log(cfg: "Settings", world: World) -> tuple["Settings", Log]:
+    """Names the run if the user did not, and starts its log. Scoring and sampling have logs of their own."""
+    stamp = world.lead(lambda: f"{time.strftime('%Y%m%d_%H%M%S')}_{uuid.uuid4().hex[:6]}")
+    cfg = replace(cfg, run_id=cfg.run_id or stamp)
+    name = cfg.run_id if cfg.mode == "train" else f"{cfg.run_id}/{cfg.mode}_{stamp}"
+    log = Log(world, Path("logs", f"{name}.txt"))
+    log.header(Path(__file__).read_text("utf-8"), asdict(cfg))
+    for warning in typo_warnings(Settings, os.environ):
+        log(warning)
+    return cfg, log
 
 
 class Metrics:
@@ -717,9 +761,10 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         raise UserError(f"this run cannot resume, because {changes}: undo that, or choose another RUN_ID")
 
 
-def refuse_other_tensors(saved: Mapping[str, Tensor], now: Mapping[str, Tensor]) -> None:
-    if other := [name for name in now if name not in saved or saved[name].shape != now[name].shape]:
-        raise UserError(f"the checkpoint has no {other[0]} of this shape: undo the edit, or choose another RUN_ID")
+def saved_tensor(state: Mapping[str, Tensor], name: str, shape: Sequence[int]) -> Tensor:
+    if name not in state or state[name].shape != tuple(shape):
+        raise UserError(f"the saved run has no {name} of this script's shape: undo the edit, or choose another RUN_ID")
+    return state[name]
 
 
 @contextmanager
@@ -738,7 +783,176 @@ def deferred_signals() -> Iterator[list[int]]:
 # <<< shared: checkpoint
 
 
-# >>> shared: corpus
+# >>> shared: training loop
+MOST_SKIPPED_STEPS = 10  # in a row
+
+
+class Queued(NamedTuple):
+    readback: Readback  # the loss and the gradient's norm
+    flops: float  # of this rank
+    tokens: int
+    lr_scale: float
+
+
+class Loop(ABC):
+    """The clock, reports, validations and checkpoints around a trainer's steps. Making one resumes the run."""
+
+    stride = 1  # steps between the moments at which the trainer's state can be saved
+
+    def __init__(self, trainer: "Trainer", shards: Sequence[np.ndarray]) -> None:
+        self.trainer, self.run, self.cfg, world = trainer, trainer.run, trainer.run.cfg, trainer.run.world
+        fingerprint = zlib.crc32(b"".join(b"%d" % len(shard) + shard[:4096].tobytes() for shard in shards))
+        self.identity = {spec.name: getattr(self.cfg, spec.name) for spec in fields(Recipe)}
+        self.identity["data_path"] = f"data with checksum {fingerprint:08x}"
+        self.step, self.progress, self.skipped, self.clock = 0, 0.0, 0, Clock(world)
+        self.reported = 0.0  # the clock at the last report
+        self.queued: deque[Queued] = deque()
+        self.resume()
+        about = {"format_version": RUN_VERSION, "track": TRACK, "settings": asdict(self.cfg)}
+        world.lead(lambda: self.run.folder.mkdir(exist_ok=True))
+        world.lead(lambda: write_json(self.run.folder / "settings.json", about))
+        self.metrics = Metrics(world, self.run.folder / "metrics.jsonl", self.step)
+
+    @abstractmethod
+    def queue_step(self) -> None:
+        """Adds the step after `step` finished ones to `queued`."""
+
+    @abstractmethod
+    def validate(self) -> None: ...
+
+    @abstractmethod
+    def log_step(self, step: int, loss: float) -> None: ...
+
+    def conclude(self) -> None:  # noqa: B027
+        """Work that follows the last step, still on the clock."""
+
+    def resume(self) -> None:
+        world = self.run.world
+        with world.together():
+            found = newest_checkpoint(self.run.folder, self.run.log) if world.rank == 0 else None
+        tensors, facts = found or ({}, {})
+        if facts := world.lead(lambda: facts):
+            refuse_changes(facts["identity"], self.identity)
+            self.trainer.load({name: world.lead(partial(tensors.pop, name)) for name in world.lead(lambda: [*tensors])})
+            self.step, self.progress, self.clock.counted = facts["step"], facts["progress"], facts["seconds"]
+            self.run.log(f"resumed step:{self.step} train_time:{1000 * self.clock.seconds:.0f}ms")
+
+    def save(self) -> None:
+        state = self.trainer.state()
+        facts = {"identity": self.identity, "progress": self.progress, "seconds": self.clock.seconds}
+        self.run.world.lead(lambda: save_checkpoint(self.run.folder, self.step, state, facts))
+
+    def due(self, every: int, step: int) -> bool:
+        return every > 0 and step % every == 0
+
+    def times(self, step: int) -> str:
+        ms = 1000 * self.clock.seconds
+        return f"train_time:{ms:.0f}ms step_avg:{ms / max(step, 1):.2f}ms"
+
+    def report(self, bar: tqdm, leave: int) -> None:
+        """Reports the queued steps but for the newest `leave`, which may still be running."""
+        while len(self.queued) > leave:
+            queued, step = self.queued.popleft(), self.step - len(self.queued)
+            (loss, norm), seconds = queued.readback.read(), self.clock.seconds
+            figures = {"train_loss": loss, "grad_norm": norm, "lr_scale": queued.lr_scale}
+            self.metrics.add(step, **figures, train_time_ms=1000 * seconds)
+            self.skipped = 0 if math.isfinite(loss + norm) else self.skipped + 1
+            if self.skipped:
+                self.run.log(f"warning: step {step} was skipped, because its loss or gradient is not finite")
+            if self.skipped >= MOST_SKIPPED_STEPS:
+                raise UserError(f"{self.skipped} steps in a row were not finite: lower the learning rates")
+            if self.cfg.train_log_every and (step <= 10 or self.due(self.cfg.train_log_every, step)):
+                self.log_step(step, loss)
+            took, self.reported = seconds - self.reported, seconds
+            share = utilisation(self.run.world, queued.flops / took)
+            rate, mfu = queued.tokens / took, f"{share:.0%}" if share else "unknown"
+            bar.set_postfix_str(f"loss {loss:.4f}, {rate:,.0f} tokens/s, MFU {mfu}", refresh=False)
+            bar.update(min(self.progress, 1) - bar.n)
+
+    def stretch(self, budget: float, signals: list[int], bar: tqdm) -> int:
+        """Runs steps on the clock until something else is due. Returns the signal that any rank got, or 0."""
+        with self.clock.running():
+            self.reported = self.clock.seconds
+            while True:
+                self.queue_step()
+                self.step += 1
+                self.report(bar, leave=int(self.run.world.gpu))
+                seconds, signalled = self.run.world.max(self.clock.seconds, max(signals, default=0))
+                self.progress = max(self.step / self.cfg.iterations, seconds / budget)
+                signalled *= self.due(self.stride, self.step)
+                pausing = self.due(self.cfg.val_loss_every, self.step) or self.due(self.cfg.checkpoint_every, self.step)
+                if self.progress >= 1:
+                    self.conclude()
+                if pausing or signalled or self.progress >= 1:
+                    self.report(bar, leave=0)
+                    return int(signalled)
+
+    def finish(self, budget: float) -> dict[str, Any]:
+        """Trains until the steps, or `budget` seconds, are spent. Returns figures for the result."""
+        with deferred_signals() as signals, self.run.log.bar("training", min(self.progress, 1)) as bar:
+            while self.progress < 1:
+                signalled = self.stretch(budget, signals, bar)
+                if self.progress >= 1 or self.due(self.cfg.val_loss_every, self.step):
+                    self.validate()
+                if signalled or self.progress >= 1 or self.due(self.cfg.checkpoint_every, self.step):
+                    self.save()
+                if signalled:
+                    break
+            signalled = int(self.run.world.max(max(signals, default=0))[0])
+        if signalled:
+            self.run.log(f"stopped and saved at step {self.step}: start RUN_ID={self.cfg.run_id} again to go on")
+            self.run.world.synchronize()
+            sys.exit(128 + signalled)
+        if self.step < self.cfg.iterations:
+            spent = f"train_time:{1000 * self.clock.seconds:.0f}ms"
+            self.run.log(f"stopping_early: wallclock_cap {spent} step:{self.step}/{self.cfg.iterations}")
+        allocated, reserved = peak_memory_mib(self.run.world)
+        self.run.log(f"peak memory allocated: {allocated} MiB reserved: {reserved} MiB")
+        return {"format_version": RUN_VERSION, "steps": self.step, "peak_memory_mib": allocated}
+
+
+# <<< shared: training loop
+
+
+# >>> shared: shard checks
+class Vocabulary(NamedTuple):
+    """What the checks need of a tokenizer."""
+
+    vocab_size: int
+    bos_id: int
+    path: Path | str  # what these came from
+
+
+def shard_paths(folder: Path, name: str) -> list[Path]:
+    if paths := sorted(folder.glob(f"fineweb_{name}_[0-9]*.bin")):
+        return paths
+    raise UserError(f"{folder} has no fineweb_{name}_*.bin: check DATA_PATH, or download or prepare the data again")
+
+
+def first_document(path: Path, tokenizer: Tokenizer | Vocabulary) -> int:
+    """Checks a shard's ids, and returns the position of its first BOS."""
+    tokens = read_shard(path)
+    if (largest := tokens.max(initial=0)) >= tokenizer.vocab_size:
+        raise UserError(f"{path} holds id {largest}, which {tokenizer.path} lacks: use the data's own tokenizer")
+    if not (is_bos := tokens == tokenizer.bos_id).any():
+        raise UserError(f"{path} has no BOS (id {tokenizer.bos_id}): prepare it with one before each document")
+    return int(is_bos.argmax())
+
+
+def open_training(world: World, folder: Path, tokenizer: Tokenizer | Vocabulary) -> list[np.ndarray]:
+    """Each training shard from its first BOS on. The ranks share the checking."""
+    with world.together():
+        paths = shard_paths(folder, "train")
+        checked = {path.name: first_document(path, tokenizer) for path in world.share(paths)}
+        shards = [read_shard(path) for path in paths]
+    starts = {name: start for part in world.gather(checked) for name, start in part.items()}
+    return [np.asarray(shard[starts[path.name] :]) for path, shard in zip(paths, shards, strict=True)]
+
+
+# <<< shared: shard checks
+
+
+# >>> shared: bits per byte
 def find_tokenizer(folder: Path, named: str) -> Tokenizer:
     """The tokenizer that the user or the metadata names, or else the one of Parameter Golf's folder layout."""
     if named:
@@ -751,32 +965,6 @@ def find_tokenizer(folder: Path, named: str) -> Tokenizer:
     if not variant:
         raise UserError(f"{folder} has no metadata.json to name its tokenizer: set TOKENIZER_PATH")
     return Tokenizer(folder.absolute().parent.parent / "tokenizers" / f"fineweb_{variant[1]}_bpe{variant[2]}.model")
-
-
-def shard_paths(folder: Path, name: str) -> list[Path]:
-    if paths := sorted(folder.glob(f"fineweb_{name}_[0-9]*.bin")):
-        return paths
-    raise UserError(f"{folder} has no fineweb_{name}_*.bin: check DATA_PATH, or download or prepare the data again")
-
-
-def first_document(path: Path, tokenizer: Tokenizer) -> int:
-    """Checks a shard's ids, and returns the position of its first BOS."""
-    tokens = read_shard(path)
-    if (largest := tokens.max(initial=0)) >= tokenizer.vocab_size:
-        raise UserError(f"{path} holds id {largest}, which {tokenizer.path} lacks: use the data's own tokenizer")
-    if not (is_bos := tokens == tokenizer.bos_id).any():
-        raise UserError(f"{path} has no BOS (id {tokenizer.bos_id}): prepare it with one before each document")
-    return int(is_bos.argmax())
-
-
-def open_training(world: World, folder: Path, tokenizer: Tokenizer) -> list[np.ndarray]:
-    """Each training shard from its first BOS on. The ranks share the checking."""
-    with world.together():
-        paths = shard_paths(folder, "train")
-        checked = {path.name: first_document(path, tokenizer) for path in world.share(paths)}
-        shards = [read_shard(path) for path in paths]
-    starts = {name: start for part in world.gather(checked) for name, start in part.items()}
-    return [np.asarray(shard[starts[path.name] :]) for path, shard in zip(paths, shards, strict=True)]
 
 
 def open_validation(folder: Path, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
@@ -796,10 +984,6 @@ def open_validation(folder: Path, tokenizer: Tokenizer) -> tuple[np.ndarray, np.
     return tokens, sizes
 
 
-# <<< shared: corpus
-
-
-# >>> shared: bits per byte
 class Score(NamedTuple):
     val_loss: float
     val_bpb: float
@@ -840,31 +1024,58 @@ class Segments(NamedTuple):
     bounds: Tensor  # int32: each start, then the end
 
 
-Attend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]  # causal; q, k, v and the result are [T, heads, size]
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def attend_sdpa(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-    parts = zip(*(x.transpose(0, 1)[None].split(segments.lengths, dim=2) for x in (q, k, v)), strict=True)
-    results = [F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in parts]
-    return torch.cat(results, 2)[0].transpose(0, 1)
+def counting(counts: np.ndarray) -> np.ndarray:
+    """0 to counts[0] - 1, then 0 to counts[1] - 1, and so on."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+Attend = Callable[..., Tensor]  # as attend_sdpa
+
+
+def attend_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int = -1, scale: float | None = None
+) -> Tensor:
+    """Causal attention on [T, heads, size]. A token sees itself and `window` tokens before it; -1 is all."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        length = q.shape[2]
+        band = q.new_ones(length, length, dtype=torch.bool).tril().triu(-window) if 0 <= window < length - 1 else None
+        return F.scaled_dot_product_attention(q, k, v, band, is_causal=band is None, scale=scale)
+
+    parts = (x.transpose(0, 1)[None].split(segments.lengths, dim=2) for x in (q, k, v))
+    return torch.cat(list(map(attend, *parts)), 2)[0].transpose(0, 1)
 
 
 def library_attention(name: str) -> Attend:
     if name == "sdpa":
         return attend_sdpa
     if name == "torch":
-        from torch.nn.attention.varlen import varlen_attn
-
-        varlen: Callable = partial(varlen_attn, window_size=(-1, 0))
+        varlen = import_module("torch.nn.attention.varlen").varlen_attn
     elif find_spec("kernels") and not find_spec("flash_attn_interface"):
-        from kernels import get_kernel
-
-        varlen = partial(get_kernel("kernels-community/flash-attn3", version=1).flash_attn_varlen_func, causal=True)
+        varlen = import_module("kernels").get_kernel("kernels-community/flash-attn3", version=1).flash_attn_varlen_func
     else:
-        from flash_attn_interface import flash_attn_varlen_func
+        varlen = import_module("flash_attn_interface").flash_attn_varlen_func
 
-        varlen = partial(flash_attn_varlen_func, causal=True)
-    return lambda q, k, v, parts: varlen(q, k, v, parts.bounds, parts.bounds, max(parts.lengths), max(parts.lengths))
+    def attend(q: Tensor, k: Tensor, v: Tensor, parts: Segments, window: int = -1, scale: float | None = None) -> Any:
+        options = {"scale": scale} if name == "torch" else {"softmax_scale": scale, "causal": True}
+        longest = max(parts.lengths)
+        return varlen(q, k, v, parts.bounds, parts.bounds, longest, longest, window_size=(window, 0), **options)
+
+    return attend
+
+
+def distance_from_twin(candidate: Callable, twin: Callable, inputs: Sequence[Tensor], d_y: Tensor) -> float:
+    """The largest relative difference, over the result and the inputs' gradients."""
+    results = []
+    for function in (candidate, twin):
+        y = function(*(x.requires_grad_() for x in inputs))
+        results.append([x.float() for x in (y.detach(), *torch.autograd.grad(y, inputs, d_y))])
+    return torch.stack([(x - right).norm() / right.norm() for x, right in zip(*results, strict=True)]).max().item()
 
 
 def choose_attention(world: World, log: Log, names: Sequence[str], error_of: Callable[[str], float]) -> str:
@@ -884,6 +1095,19 @@ def choose_attention(world: World, log: Log, names: Sequence[str], error_of: Cal
 
 
 # <<< shared: attention
+
+
+# >>> shared: flat gradients
+def flat_gradients(weights: Sequence[Tensor], spare: int = 0) -> Tensor:
+    """Gives the tensors gradients in one buffer, which one collective can sum. `spare` numbers follow them."""
+    sizes = [x.numel() + -x.numel() % 4 for x in weights]  # aligned for vector loads
+    flat = weights[0].new_zeros(sum(sizes) + spare)
+    for x, part in zip(weights, flat[: sum(sizes)].split(sizes), strict=True):
+        x.grad = part[: x.numel()].view_as(x)
+    return flat
+
+
+# <<< shared: flat gradients
 
 
 # >>> shared: sharded stack
@@ -939,14 +1163,20 @@ POLAR_EXPRESS = (  # Amsel, Persson, Musco and Gower, 2025
 )
 
 
-def orthogonalise(stack: Tensor, rounds: int) -> Tensor:
+def gram_twin(x: Tensor, own: float = 0, times: float = 1) -> Tensor:
+    """own x + times x x^T for each matrix, which must be symmetric unless `own` is 0."""
+    return torch.baddbmm(x, x, x.mT, beta=own, alpha=times) if own else x @ x.mT
+
+
+def orthogonalise(
+    stack: Tensor, rounds: int, margin: float = 1, eps: float = 1e-7, gram: Callable = gram_twin
+) -> Tensor:
     """Moves the singular values of each matrix towards 1."""
     if stack.shape[1] > stack.shape[2]:
-        return orthogonalise(stack.mT, rounds).mT
-    x = stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-7)
+        return orthogonalise(stack.mT, rounds, margin, eps, gram).mT
+    x = stack / (margin * stack.norm(dim=(1, 2), keepdim=True) + eps)
     for a, b, c in POLAR_EXPRESS[:rounds]:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        x = torch.baddbmm(x, gram(gram(x), b, c), x, beta=a)
     return x
 
 
@@ -954,27 +1184,37 @@ def orthogonalise(stack: Tensor, rounds: int) -> Tensor:
 
 
 # >>> shared: chunked head
-RowLosses = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # logits, targets -> losses, gradient of the logits
-HEAD_LOGITS = 1 << 27  # held at one time
+HEAD_ROWS = 16384  # whose logits are held at one time
 
 
 def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
     return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
 
 
+class Head:
+    """The head's three products. `row_losses` turns logits and targets into losses and the logits' gradient."""
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype, row_losses: Callable) -> None:
+        self.table, self.row_losses = weight.to(dtype), row_losses
+
+    def __call__(self, x: Tensor, targets: Tensor, d_x: Tensor | None, d_weight: Tensor) -> Tensor:
+        """Returns the losses. Given d_x, fills it and adds to d_weight."""
+        losses, d_logits = self.row_losses(x @ self.table.T, targets)
+        if d_x is not None:
+            torch.mm(d_logits, self.table, out=d_x)
+            d_weight += matmul_fp32(d_logits.T, x)
+        return losses
+
+
 class ChunkedHead(torch.autograd.Function):
     """The summed loss, and each target's. Gradients are taken chunk by chunk, so no logits are kept."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, row_losses: RowLosses) -> tuple:
-        rows, table = max(1, HEAD_LOGITS // len(weight)), weight.to(hidden.dtype)
-        d_hidden, d_weight, losses = torch.empty_like(hidden), torch.zeros_like(weight), []
-        for x, y, d_x in zip(hidden.split(rows), targets.split(rows), d_hidden.split(rows), strict=True):
-            loss, d_logits = row_losses(x @ table.T, y)
-            losses.append(loss)
-            if ctx.needs_input_grad[0]:
-                torch.mm(d_logits, table, out=d_x)
-                d_weight += matmul_fp32(d_logits.T, x)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, make_head: Callable[..., Callable]) -> tuple:
+        head, learning = make_head(weight, hidden.dtype), ctx.needs_input_grad[0]
+        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        chunks = zip(*(x.split(HEAD_ROWS) for x in (hidden, targets, d_hidden)), strict=True)
+        losses = [head(x, y, d_x if learning else None, d_weight) for x, y, d_x in chunks]
         ctx.save_for_backward(d_hidden, d_weight)
         ctx.mark_non_differentiable(each := torch.cat(losses))
         return each.sum(), each
@@ -999,8 +1239,8 @@ class Tiling(NamedTuple):
 
 @triton.jit
 def matmul_kernel(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, side: tl.tensor, N: tl.constexpr, K: tl.constexpr,
-    EPILOGUE: tl.constexpr,
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, flipped: tl.tensor, side: tl.tensor, numbers: tl.tuple,
+    N: tl.constexpr, K: tl.constexpr, EPILOGUE: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = a.block_shape[0]
     COLUMNS: tl.constexpr = b.block_shape[0]
@@ -1009,25 +1249,128 @@ def matmul_kernel(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, K, a.block_shape[1]):
         total = tl.dot(a.load([row, k]), b.load([column, k]).T, total)
-    out.store([row, column], EPILOGUE(total, side, row, column).to(out.dtype))
+    result = EPILOGUE(total, side, row, column, *numbers).to(out.dtype)
+    out.store([row, column], result)
+    if flipped is not None:
+        flipped.store([column, row], result.T)
 
 
-def matmul(a: Tensor, b: Tensor, epilogue: Callable, tiling: Tiling, side: Tensor | None = None) -> Tensor:
-    """`epilogue(tile of a @ b.T, side, row, column)`, where `side` has the result's shape."""
-    out, tile = a.new_empty(len(a), len(b)), [tiling.rows, tiling.columns]
-    matmul_kernel[(triton.cdiv(len(a), tiling.rows) * triton.cdiv(len(b), tiling.columns),)](
-        TensorDescriptor.from_tensor(a.contiguous(), [tiling.rows, tiling.depth]),
-        TensorDescriptor.from_tensor(b.contiguous(), [tiling.columns, tiling.depth]),
-        TensorDescriptor.from_tensor(out, tile),
-        None if side is None else TensorDescriptor.from_tensor(side, tile),
-        *(*b.shape, epilogue),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-    )
+def matmul(
+    a: Tensor, b: Tensor, epilogue: Callable, tiling: Tiling, side: Tensor | None = None, *numbers: Tensor,
+    out: Tensor | None = None, flipped: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`epilogue(tile of a @ b.T, side, row, column, *numbers)`. `side` has its shape; `flipped` gets its transpose."""
+    out, (rows, columns, depth, warps, stages) = a.new_empty(len(a), len(b)) if out is None else out, tiling
+    tensors = a.contiguous(), b.contiguous(), out, flipped, side
+    tiles = [rows, depth], [columns, depth], [rows, columns], [columns, rows], [rows, columns]
+    blocks = [x if x is None else TensorDescriptor.from_tensor(x, tile) for x, tile in zip(tensors, tiles, strict=True)]
+    programs = triton.cdiv(len(a), rows) * triton.cdiv(len(b), columns)
+    matmul_kernel[(programs,)](*blocks, numbers, *b.shape, epilogue, num_warps=warps, num_stages=stages)
     return out
 
 
 # <<< shared: matmul with epilogue
+
+
+# >>> shared: row kernels
+EPSILON = tl.constexpr(2.0**-23)  # of every RMS norm
+
+
+def use_kernels(cfg: Launch, world: World, log: Log) -> bool:
+    fused = cfg.compile and world.gpu and torch.cuda.get_device_capability() >= (9, 0)
+    reason = "the kernels need a Hopper GPU" if cfg.compile else "COMPILE=0"
+    log("kernels:triton" if fused else f"kernels:twins ({reason})")
+    return fused
+
+
+def rms_norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=EPSILON.value)
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPSILON)[:, None]
+
+
+@triton.jit
+def through_norm(grad: tl.tensor, unit: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The gradient of x, from that of unit = x * scale, its RMS norm."""
+    return scale * (grad - unit * (tl.sum(grad * unit, 1) / WIDTH)[:, None])
+
+
+@triton.jit
+def row_block(block: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr) -> tuple:
+    """One block of a [count, D] tensor: its rows, and each element's column, offset and whether it exists."""
+    row = (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    column = tl.arange(0, triton.next_power_of_2(D))[None, :] + tl.zeros((ROWS, 1), tl.int32)
+    return row, column, row[:, None] * D + column, (row[:, None] < count) & (column < D)
+
+
+def rows_at_a_time(width: int) -> int:
+    return max(2, 1024 // triton.next_power_of_2(width))
+
+
+def over_rows(kernel: Any, like: Tensor, *arguments: Any, programs: int | None = None) -> None:
+    """Launches a kernel that takes a few whole rows of a [T, D] tensor at a time."""
+    (count, width), rows = like.shape, rows_at_a_time(like.shape[1])
+    warps = min(16, rows * triton.next_power_of_2(width) // 512)
+    kernel[(programs or triton.cdiv(count, rows),)](*arguments, count, rows, width, num_warps=warps)
+
+
+def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
+    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
+    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
+
+
+# <<< shared: row kernels
+
+
+# >>> shared: embedding
+def embed_twin(table: Tensor, gates: Tensor | None, ids: Tensor, previous: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each id's row, plus its gate times the row of its `previous` id."""
+    smear = 0 if gates is None else gates[:, None] * F.embedding(previous.clamp(min=0), table)
+    return (F.embedding(ids, table) + smear).to(dtype)
+
+
+@triton.jit(do_not_specialize=["count"])
+def embed_kernel(
+    table: tl.tensor, gates: tl.tensor, ids: tl.tensor, previous: tl.tensor, x: tl.tensor, d_table: tl.tensor,
+    d_gates: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes x or, given places for the gradients, reads x as its gradient."""
+    row, column, at, live = row_block(tl.program_id(0), count, ROWS, D)
+    own = tl.load(ids + row, row < count, 0)[:, None] * D + column
+    if gates is not None:
+        before = tl.maximum(tl.load(previous + row, row < count, 0), 0)[:, None] * D + column
+        gate, smear = tl.load(gates + row, row < count, 0.0)[:, None], tl.load(table + before, live, 0.0)
+    if d_table is None:
+        value = tl.load(table + own, live)
+        tl.store(x + at, value if gates is None else value + gate * smear, live)
+    else:
+        grad = tl.load(x + at, live, 0.0).to(tl.float32)
+        tl.atomic_add(d_table + own, grad, live, sem="relaxed")
+        if gates is not None:
+            tl.store(d_gates + row, tl.sum(grad * smear, 1), row < count)
+            tl.atomic_add(d_table + before, gate * grad, live, sem="relaxed")
+
+
+class Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, gates: Tensor | None, ids: Tensor, previous: Tensor, dtype: Any) -> Tensor:
+        x = table.new_empty(len(ids), table.shape[1], dtype=dtype)
+        ctx.save_for_backward(table, gates, ids, previous)
+        over_rows(embed_kernel, x, table, gates, ids, previous, x, None, None)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, d_x: Tensor) -> tuple:
+        table, gates, *_ = ctx.saved_tensors
+        d_table, d_gates = torch.zeros_like(table), None if gates is None else torch.empty_like(gates)
+        over_rows(embed_kernel, d_x, *ctx.saved_tensors, d_x.contiguous(), d_table, d_gates)
+        return d_table, d_gates, None, None, None
+
+
+# <<< shared: embedding
 
 
 # >>> shared: artifact container
@@ -1078,7 +1421,6 @@ def unpack_artifact(data: bytes, path: Path) -> tuple[dict[str, Tensor], dict]:
 # Kernels. Each operation has a plain twin, which defines it and runs on a CPU, and a fused form for the GPU.
 # ======================================================================================================================
 
-EPSILON = tl.constexpr(2.0**-23)  # of every RMS norm
 TILE = tl.constexpr(64)  # tokens of a segment that attention takes at a time
 LN_2 = tl.constexpr(math.log(2))
 SAFE_SCORE = tl.constexpr(90)  # 2 to this power, or to its negative, leaves room in fp32 for the sums over keys
@@ -1093,78 +1435,6 @@ class Batch(NamedTuple):
     positions: Tensor  # within the segment
     tiles: Tensor  # int32 [tiles, 3]: first token, and the start and end of its segment
     segments: Segments
-
-
-def rms_norm(x: Tensor) -> Tensor:
-    return F.rms_norm(x.float(), x.shape[-1:], eps=EPSILON.value)
-
-
-@triton.jit
-def inverse_rms(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPSILON)[:, None]
-
-
-@triton.jit
-def through_norm(grad: tl.tensor, unit: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """The gradient of x, from that of unit = x * scale, its RMS norm."""
-    return scale * (grad - unit * (tl.sum(grad * unit, 1) / WIDTH)[:, None])
-
-
-@triton.jit
-def row_block(block: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr) -> tuple:
-    """One block of a [count, D] tensor: its rows, and each element's column, offset and whether it exists."""
-    row = (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    column = tl.arange(0, triton.next_power_of_2(D))[None, :] + tl.zeros((ROWS, 1), tl.int32)
-    return row, column, row[:, None] * D + column, (row[:, None] < count) & (column < D)
-
-
-def over_rows(kernel: Any, like: Tensor, *arguments: Any, programs: int | None = None) -> None:
-    """Launches a kernel that takes whole rows of a [T, D] tensor, two at a time."""
-    warps = min(16, triton.next_power_of_2(triton.cdiv(like.shape[1], 256)))
-    kernel[(programs or triton.cdiv(len(like), 2),)](*arguments, len(like), 2, like.shape[1], num_warps=warps)
-
-
-# ---- Embedding: a token's row plus a gated share of the previous token's
-
-
-def embed_twin(table: Tensor, gates: Tensor, batch: Batch, dtype: torch.dtype) -> Tensor:
-    smear = gates[:, None] * F.embedding(batch.previous.clamp(min=0), table)
-    return (F.embedding(batch.inputs, table) + smear).to(dtype)
-
-
-@triton.jit(do_not_specialize=["count"])
-def embed_kernel(
-    table: tl.tensor, gates: tl.tensor, inputs: tl.tensor, previous: tl.tensor, x: tl.tensor,
-    d_table: tl.tensor, d_gates: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
-) -> None:  # fmt: skip
-    """Writes x or, given places for the gradients, reads x as its gradient."""
-    row, column, at, live = row_block(tl.program_id(0), count, ROWS, D)
-    own = tl.load(inputs + row, row < count, 0)[:, None] * D + column
-    before = tl.maximum(tl.load(previous + row, row < count, 0), 0)[:, None] * D + column
-    gate, smear = tl.load(gates + row, row < count, 0.0)[:, None], tl.load(table + before, live, 0.0)
-    if d_table is None:
-        tl.store(x + at, tl.load(table + own, live) + gate * smear, live)
-    else:
-        grad = tl.load(x + at, live, 0.0).to(tl.float32)
-        tl.store(d_gates + row, tl.sum(grad * smear, 1), row < count)
-        tl.atomic_add(d_table + own, grad, live, sem="relaxed")
-        tl.atomic_add(d_table + before, gate * grad, live, sem="relaxed")
-
-
-class Embed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, gates: Tensor, batch: Batch, dtype: torch.dtype) -> Tensor:
-        x = table.new_empty(len(gates), table.shape[1], dtype=dtype)
-        ctx.save_for_backward(table, gates, batch.inputs, batch.previous)
-        over_rows(embed_kernel, x, table, gates, batch.inputs, batch.previous, x, None, None)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, d_x: Tensor) -> tuple:
-        table, gates, inputs, previous = ctx.saved_tensors
-        d_table, d_gates = torch.zeros_like(table), torch.empty_like(gates)
-        over_rows(embed_kernel, d_x, table, gates, inputs, previous, d_x.contiguous(), d_table, d_gates)
-        return d_table, d_gates, None, None
 
 
 # ---- Norm and mix. Both hand their inputs back: the gradient of later uses then arrives in the backward kernel,
@@ -1272,11 +1542,6 @@ def mix_backward_kernel(
         sums = updated
     for i in tl.static_range(len(streams)):
         tl.store(d_weights + (tl.program_id(0) * len(streams) + i) * D + each, sums[i], each < D)
-
-
-def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
-    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
-    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
 
 
 class Mix(torch.autograd.Function):
@@ -1692,16 +1957,13 @@ FUSED = Ops(Embed.apply, Norm.apply, Mix.apply, Project.apply, Heads.apply, Mlp.
 
 
 def heads_error(heads: Callable, cfg: Settings, world: World) -> float:
-    """The largest relative difference from the twin, over the result and its gradients, on random segments."""
+    """The distance from the twin on random segments."""
     batch = pack([Piece(ids, ids, ids) for ids in (np.zeros(n, np.int64) for n in (100, 1, 59))], world.device)
     random = partial(torch.randn, generator=torch.Generator(world.device).manual_seed(0), device=world.device)
     qkv = random(160, cfg.num_heads + 2 * cfg.num_kv_heads, cfg.model_dim // cfg.num_heads, dtype=world.dtype)
-    inputs = [x.requires_grad_() for x in (qkv, random(160, cfg.num_heads, dtype=world.dtype), random(cfg.num_heads))]
-    turns, d_y, results = rotation_table(cfg, 100).to(world.device), random(160, cfg.model_dim, dtype=world.dtype), []
-    for candidate in (heads, heads_twin):
-        y = cast(Callable, candidate)(*inputs, turns, True, batch)
-        results.append([x.float() for x in (y.detach(), *torch.autograd.grad(y, inputs[:2], d_y))])
-    return torch.stack([(x - twin).norm() / twin.norm() for x, twin in zip(*results, strict=True)]).max().item()
+    gates, d_y = random(160, cfg.num_heads, dtype=world.dtype), random(160, cfg.model_dim, dtype=world.dtype)
+    rest: Any = random(cfg.num_heads).requires_grad_(), rotation_table(cfg, 100).to(world.device), True, batch
+    return distance_from_twin(lambda *x: heads(*x, *rest), lambda *x: heads_twin(*x, *rest), (qkv, gates), d_y)
 
 
 def compile_for_any_length(function: Callable) -> Callable:
@@ -1718,10 +1980,7 @@ def compile_for_any_length(function: Callable) -> Callable:
 
 
 def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
-    compiled = cfg.compile and world.gpu
-    fused = compiled and torch.cuda.get_device_capability() >= (9, 0)
-    reason = "the kernels need a Hopper GPU" if cfg.compile else "COMPILE=0"
-    log("kernels:triton" if fused else f"kernels:twins ({reason})")
+    compiled, fused = cfg.compile and world.gpu, use_kernels(cfg, world, log)
     wrap: Callable = compile_for_any_length if compiled else lambda function: function
 
     def heads(name: str) -> Callable:
@@ -1857,7 +2116,7 @@ class Model(nn.Module):
     def embed(self, batch: Batch) -> Tensor:
         gates = self.smear_gain * torch.sigmoid(self.embedding[:, : self.cfg.gate_window] @ self.smear_vector)
         gates = gates.gather(0, batch.inputs) * ((batch.previous >= 0) & self.cfg.smear_gate_enabled)
-        return self.ops.norm(self.ops.embed(self.embedding, gates, batch, self.dtype), 1.0)[1]
+        return self.ops.norm(self.ops.embed(self.embedding, gates, batch.inputs, batch.previous, self.dtype), 1.0)[1]
 
     def attention(
         self, n: Tensor, residual: Tensor | None, layer: Layer, visit: int, batch: Batch, probe: Probe
@@ -1924,7 +2183,7 @@ class Model(nn.Module):
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The sum over the targets, and each target's loss."""
         row_losses = partial(self.ops.row_losses, cap=self.cfg.logit_softcap)
-        return ChunkedHead.apply(self(batch), self.embedding, batch.targets, row_losses)
+        return ChunkedHead.apply(self(batch), self.embedding, batch.targets, partial(Head, row_losses=row_losses))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Before the soft cap."""
@@ -1958,16 +2217,6 @@ def cut(row: np.ndarray, bos_id: int, longest: int, at_documents: bool = True) -
     edges = [0, *(np.flatnonzero(is_bos & at_documents)).tolist(), len(inputs)]
     starts = [start for first, end in pairwise(edges) for start in range(first, end, longest)]
     return [Piece(inputs[a:b], previous[a:b], tokens[a + 1 : b + 1]) for a, b in pairwise([*starts, len(inputs)])]
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-def counting(counts: np.ndarray) -> np.ndarray:
-    """0 to counts[0] - 1, then 0 to counts[1] - 1, and so on."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
 def pack(pieces: Sequence[Piece], device: torch.device) -> Batch:
@@ -2013,9 +2262,6 @@ class Rows:
         generator, length = np.random.default_rng(seed), min(length, self.span - 1)
         places = generator.integers((len(self), self.span - length), size=(count, 2))
         return [self[row][start:][: length + 1] for row, start in places]
-
-    def fingerprint(self) -> int:
-        return zlib.crc32(b"".join(b"%d" % len(shard) + shard[:4096].tobytes() for shard in self.shards))
 
 
 def data_folder(cfg: Settings) -> Path:
@@ -2128,15 +2374,6 @@ class AdamW:
         adamw(weights, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
 
 
-def flat_gradients(weights: Sequence[Tensor], spare: int = 0) -> Tensor:
-    """Gives the tensors gradients in one buffer, which one collective can sum. `spare` numbers follow them."""
-    sizes = [x.numel() + -x.numel() % 4 for x in weights]  # aligned for vector loads
-    flat = weights[0].new_zeros(sum(sizes) + spare)
-    for x, part in zip(weights, flat[: sum(sizes)].split(sizes), strict=True):
-        x.grad = part[: x.numel()].view_as(x)
-    return flat
-
-
 def clipping_divisor(norm: Tensor, limit: float) -> Tensor:
     return ((norm + 1e-6) / limit).clamp(min=1) if limit else torch.ones_like(norm)
 
@@ -2228,7 +2465,7 @@ class Trainer:
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         for name, x in self.replicated().items():
-            x.copy_(state[name])
+            x.copy_(saved_tensor(state, name, x.shape))
         for name, stack in self.stacks.items():
             stack.load(self.momenta[name], state[f"momentum.{name}"])
 
@@ -2236,8 +2473,6 @@ class Trainer:
 # ======================================================================================================================
 # Training
 # ======================================================================================================================
-
-MOST_SKIPPED_STEPS = 10  # in a row
 
 
 def warm_up(trainer: Trainer) -> float:
@@ -2265,105 +2500,27 @@ def warm_up(trainer: Trainer) -> float:
     return budget
 
 
-class Training:
-    """The loop around the steps: clock, reports, validation and checkpoints."""
-
+class Training(Loop):
     def __init__(self, trainer: Trainer, validation: tuple[np.ndarray, np.ndarray]) -> None:
-        self.trainer, self.validation, self.run, self.cfg = trainer, validation, trainer.run, trainer.run.cfg
-        self.identity = {spec.name: getattr(self.cfg, spec.name) for spec in fields(Recipe)}
-        self.identity["data_path"] = f"data with checksum {trainer.rows.fingerprint():08x}"
-        self.step, self.progress, self.skipped, self.clock = 0, 0.0, 0, Clock(self.run.world)
-        self.reported = 0.0  # the clock at the last report
-        self.queued: deque[tuple[int, Moment, Readback, float]] = deque()
-        if checkpoint := self.run.world.lead(lambda: newest_checkpoint(self.run.folder, self.run.log)):
-            state, facts = checkpoint
-            refuse_changes(facts["identity"], self.identity)
-            refuse_other_tensors(state, trainer.replicated())
-            trainer.load(state)
-            self.step, self.progress, self.clock.counted = facts["step"], facts["progress"], facts["seconds"]
-            self.run.log(f"resumed step:{self.step} train_time:{1000 * self.clock.seconds:.0f}ms")
-        self.metrics = Metrics(self.run.world, self.run.folder / "metrics.jsonl", self.step)
-
-    def due(self, every: int, step: int) -> bool:
-        return every > 0 and step % every == 0
-
-    def line(self, step: int, figures: str) -> None:
-        ms = 1000 * self.clock.seconds
-        times = f"train_time:{ms:.0f}ms step_avg:{ms / max(step, 1):.2f}ms"
-        self.run.log(f"step:{step}/{self.cfg.iterations} {figures} {times}")
-
-    def report(self, bar: tqdm, leave: int) -> None:
-        """Reports the queued steps but for the newest `leave`, which may still be running."""
-        while len(self.queued) > leave:
-            step, moment, readback, flops = self.queued.popleft()
-            (loss, norm), seconds = readback.read(), self.clock.seconds
-            figures = {"train_loss": loss, "grad_norm": norm, "lr_scale": moment.lr_scale}
-            self.metrics.add(step, **figures, train_time_ms=1000 * seconds)
-            self.skipped = 0 if math.isfinite(loss + norm) else self.skipped + 1
-            if self.skipped:
-                self.run.log(f"warning: step {step} was skipped, because its loss or gradient is not finite")
-            if self.skipped >= MOST_SKIPPED_STEPS:
-                raise UserError(f"{self.skipped} steps in a row were not finite: lower the learning rates")
-            if self.cfg.train_log_every and (step <= 10 or self.due(self.cfg.train_log_every, step)):
-                self.line(step, f"train_loss:{loss:.4f}")
-            took, self.reported = seconds - self.reported, seconds
-            share = utilisation(self.run.world, flops / took)
-            rate, mfu = self.cfg.train_batch_tokens / took, f"{share:.0%}" if share else "unknown"
-            bar.set_postfix_str(f"loss {loss:.4f}, {rate:,.0f} tokens/s, MFU {mfu}", refresh=False)
-            bar.update(min(self.progress, 1) - bar.n)
+        super().__init__(trainer, trainer.rows.shards)
+        self.validation, self.looped = validation, schedule(self.cfg, self.step, self.progress).looped
 
     def queue_step(self) -> None:
         moment, rows = schedule(self.cfg, self.step, self.progress), self.cfg.batch_rows
-        if moment.looped and not self.trainer.model.looped and self.cfg.num_loops:
+        if moment.looped and not self.looped and self.cfg.num_loops:
             self.run.log(f"layer_loop:enabled step:{self.step} frac:{self.progress:.3f}")
         if self.step * rows <= len(self.trainer.rows) < (self.step + 1) * rows:
             self.run.log(f"the training data ran out in step {self.step + 1}, and is repeated from here on")
-        self.queued.append((self.step + 1, moment, *self.trainer.step(self.step, moment)))
-        self.step += 1
+        self.looped = moment.looped
+        self.queued.append(Queued(*self.trainer.step(self.step, moment), self.cfg.train_batch_tokens, moment.lr_scale))
 
-    def stretch(self, budget: float, signals: list[int], bar: tqdm) -> int:
-        """Runs steps on the clock until something else is due. Returns the signal that any rank got, or 0."""
-        with self.clock.running():
-            self.reported = self.clock.seconds
-            while True:
-                self.queue_step()
-                self.report(bar, leave=int(self.run.world.gpu))
-                seconds, signalled = self.run.world.max(self.clock.seconds, max(signals, default=0))
-                self.progress = max(self.step / self.cfg.iterations, seconds / budget)
-                pausing = self.due(self.cfg.val_loss_every, self.step) or self.due(self.cfg.checkpoint_every, self.step)
-                if pausing or signalled or self.progress >= 1:
-                    self.report(bar, leave=0)
-                    return int(signalled)
+    def log_step(self, step: int, loss: float) -> None:
+        self.run.log(f"step:{step}/{self.cfg.iterations} train_loss:{loss:.4f} {self.times(step)}")
 
     def validate(self) -> None:
         score = score_plain(self.run, self.trainer.model, *self.validation)
-        self.line(self.step, score.line(4))
+        self.run.log(f"step:{self.step}/{self.cfg.iterations} {score.line(4)} {self.times(self.step)}")
         self.metrics.add(self.step, val_loss=score.val_loss, val_bpb=score.val_bpb)
-
-    def save(self) -> None:
-        state = self.trainer.state()
-        facts = {"identity": self.identity, "progress": self.progress, "seconds": self.clock.seconds}
-        self.run.world.lead(lambda: save_checkpoint(self.run.folder, self.step, state, facts))
-
-    def finish(self, budget: float) -> None:
-        self.trainer.model.looped = schedule(self.cfg, self.step, self.progress).looped
-        with deferred_signals() as signals, self.run.log.bar("training", min(self.progress, 1)) as bar:
-            while self.progress < 1:
-                signalled = self.stretch(budget, signals, bar)
-                if self.progress >= 1 or self.due(self.cfg.val_loss_every, self.step):
-                    self.validate()
-                if signalled or self.progress >= 1 or self.due(self.cfg.checkpoint_every, self.step):
-                    self.save()
-                if signalled:
-                    break
-            signalled = int(self.run.world.max(max(signals, default=0))[0])
-        if signalled:
-            self.run.log(f"stopped and saved at step {self.step}: start RUN_ID={self.cfg.run_id} again to go on")
-            self.run.world.synchronize()
-            sys.exit(128 + signalled)
-        if self.step < self.cfg.iterations:
-            spent = f"train_time:{1000 * self.clock.seconds:.0f}ms"
-            self.run.log(f"stopping_early: wallclock_cap {spent} step:{self.step}/{self.cfg.iterations}")
 
 
 # ======================================================================================================================
@@ -2489,7 +2646,7 @@ def export(run: Run, model: Model, hessians: Mapping[str, Tensor], code_bytes: i
     """Writes the artifact, with steps as much coarser than the settings' as the cap demands. Returns its size."""
     cfg, path, coarser = run.cfg, artifact_path(run.cfg), 1.0
     shape = {spec.name: getattr(cfg, spec.name) for spec in fields(Shape)}
-    facts = {"track": "golf", "shape": shape, "tokenizer": tokenizer_checksum(run.tokenizer), "run_id": cfg.run_id}
+    facts = {"track": TRACK, "shape": shape, "tokenizer": tokenizer_checksum(run.tokenizer), "run_id": cfg.run_id}
     count = sum(getattr(model, name).numel() for name in HESSIAN_OF)
     while True:
         data = pack_artifact(quantise(model, hessians, coarser), facts)
@@ -2515,7 +2672,7 @@ def read_artifact(cfg: Settings, world: World) -> tuple[dict[str, Tensor], dict]
     if not world.lead(path.is_file):
         raise UserError(f"there is no model at {path}: check RUN_ID and ARTIFACT_DIR, or finish the run first")
     stored, facts = unpack_artifact(world.lead(path.read_bytes), path)
-    if facts["track"] != "golf":
+    if facts["track"] != TRACK:
         raise UserError(f"{path} is a model of the {facts['track']} track: use that track's script")
     return stored, facts
 
@@ -2739,16 +2896,11 @@ def score_artifact(run: Run, validation: tuple[np.ndarray, np.ndarray]) -> dict[
 
 @torch.no_grad()
 def sample(run: Run, model: Model) -> str:
-    cfg, bos_id = run.cfg, run.tokenizer.bos_id
-    ids, generator = [bos_id, *run.tokenizer.encode(cfg.prompt)], torch.Generator().manual_seed(cfg.seed)
-    for _ in range(cfg.sample_tokens):
-        window = cut(np.array([*ids[-cfg.eval_seq_len :], 0]), bos_id, cfg.eval_seq_len)
-        logits = soft_cap(model.logits(model(pack(window, run.world.device))[-1]), cfg.logit_softcap).cpu()
-        chosen = int(torch.multinomial((logits / max(cfg.temperature, 1e-6)).softmax(0), 1, generator=generator))
-        if chosen == bos_id:
-            break
-        ids.append(chosen)
-    return run.tokenizer.decode(ids[1:])
+    def next_logits(ids: list[int]) -> Tensor:
+        window = cut(np.array([*ids[-run.cfg.eval_seq_len :], 0]), run.tokenizer.bos_id, run.cfg.eval_seq_len)
+        return soft_cap(model.logits(model(pack(window, run.world.device))[-1]), run.cfg.logit_softcap)
+
+    return continue_prompt(run.cfg, run.cfg.seed, run.tokenizer, next_logits)
 
 
 # ======================================================================================================================
@@ -2777,13 +2929,7 @@ def check_outputs(cfg: Settings) -> None:
 
 def start_run(cfg: Settings, world: World, tokenizer: Tokenizer) -> Run:
     """Opens the log and chooses the fast paths."""
-    stamp = world.lead(lambda: f"{time.strftime('%Y%m%d_%H%M%S')}_{uuid.uuid4().hex[:6]}")
-    cfg = replace(cfg, run_id=cfg.run_id or stamp, vocab_size=tokenizer.vocab_size)
-    name = cfg.run_id if cfg.mode == "train" else f"{cfg.run_id}/{cfg.mode}_{stamp}"
-    log = Log(world, Path("logs", f"{name}.txt"))
-    log.header(Path(__file__).read_text("utf-8"), asdict(cfg))
-    for warning in typo_warnings(Settings, os.environ):
-        log(warning)
+    cfg, log = open_log(replace(cfg, vocab_size=tokenizer.vocab_size), world)
     for name in os.environ.keys() & WITHOUT_EFFECT.split():
         log(f"warning: {name} has no effect in this script")
     ops = choose_ops(cfg, world, log)
@@ -2797,19 +2943,13 @@ def train(run: Run, rows: Rows, validation: tuple[np.ndarray, np.ndarray], start
     cfg, trainer = run.cfg, Trainer(run, rows)
     run.log(f"train_shards: {len(rows.shards)}\nval_tokens: {len(validation[0]) - 1}")
     run.log(f"model_params:{sum(x.numel() for x in trainer.weights.values())}")
-    run.world.lead(lambda: run.folder.mkdir(exist_ok=True))
     training = Training(trainer, validation)
-    settings = {"format_version": RUN_VERSION, "settings": asdict(cfg)}
-    run.world.lead(lambda: write_json(run.folder / "settings.json", settings))
     budget = warm_up(trainer)
     run.log(f"compile_and_warmup_time:{time.perf_counter() - started:.1f}s")
-    training.finish(budget)
-    allocated, reserved = peak_memory_mib(run.world)
-    run.log(f"peak memory allocated: {allocated} MiB reserved: {reserved} MiB")
-    model = run.new_model()
+    figures, model = training.finish(budget), run.new_model()
     model.load_state_dict(trainer.average)
     rate = training.step * cfg.train_batch_tokens / training.clock.seconds
-    return model, training.clock, {"steps": training.step, "tokens_per_s": round(rate), "peak_memory_mib": allocated}
+    return model, training.clock, figures | {"tokens_per_s": round(rate)}
 
 
 def train_and_score(run: Run, rows: Rows, validation: tuple[np.ndarray, np.ndarray], started: float) -> None:
@@ -2826,7 +2966,7 @@ def train_and_score(run: Run, rows: Rows, validation: tuple[np.ndarray, np.ndarr
         del model, hessians
         result |= score_artifact(run, validation)
     result["in_time"] = result.get("in_time", True) and clock.seconds <= limit
-    result |= {"train_time_ms": round(1000 * clock.seconds), "format_version": RUN_VERSION}
+    result["train_time_ms"] = round(1000 * clock.seconds)
     run.world.lead(lambda: write_json(run.folder / "result.json", result))
 
 

@@ -24,13 +24,14 @@ def test_zeros_stay_zeros():
     assert not golf.orthogonalise(torch.zeros(1, 4, 8), 5).any()
 
 
-@pytest.mark.parametrize("held", [1, 5 * 11, 1000], ids=["a row a chunk", "a ragged last chunk", "one chunk"])
+@pytest.mark.parametrize("held", [1, 5, 1000], ids=["a row a chunk", "a ragged last chunk", "one chunk"])
 def test_the_chunked_head_equals_the_whole(monkeypatch, held):
-    monkeypatch.setattr(golf, "HEAD_LOGITS", held)
+    monkeypatch.setattr(golf, "HEAD_ROWS", held)
     generator = torch.Generator().manual_seed(0)
     inputs = hidden, weight = [torch.randn(rows, 8, generator=generator, requires_grad=True) for rows in (13, 11)]
     targets = torch.arange(13) % 12 - 1  # two are not scored
-    total, each = golf.ChunkedHead.apply(hidden, weight, targets, partial(golf.row_losses_twin, cap=4.0))
+    head = partial(golf.Head, row_losses=partial(golf.row_losses_twin, cap=4.0))
+    total, each = golf.ChunkedHead.apply(hidden, weight, targets, head)
     expected = F.cross_entropy(4 * torch.tanh(hidden @ weight.T / 4), targets, ignore_index=-1, reduction="none")
     torch.testing.assert_close((total, each), (expected.sum(), expected))
     torch.testing.assert_close(torch.autograd.grad(total / 3, inputs), torch.autograd.grad(expected.sum() / 3, inputs))

@@ -65,10 +65,10 @@ SIZES = [(1, 64), (37, 72), *[(4099, 512), (777, 1536)] * HOPPER]
 @runs_kernels
 @pytest.mark.parametrize(("count", "width"), SIZES)
 def test_embed(count, width):
-    batch = batch_of([count])
-    fused, twin = golf.FUSED.embed, golf.embed_twin
+    ids, fused, twin = batch_of([count])[:2], golf.FUSED.embed, golf.embed_twin
     inputs = random32(50, width), random32(count)
-    compare(lambda *x: fused(*x, batch, DTYPE), lambda *x: twin(*x, batch, torch.float32), inputs)
+    compare(lambda *x: fused(*x, *ids, DTYPE), lambda *x: twin(*x, *ids, torch.float32), inputs)
+    compare(lambda x: fused(x, None, *ids, DTYPE), lambda x: twin(x, None, *ids, torch.float32), inputs[:1])
 
 
 @runs_kernels

@@ -27,7 +27,7 @@ def test_the_log_is_the_source_then_the_setup_then_the_steps(unbroken):
     source, _, rest = unbroken.folder.with_suffix(".txt").read_text().partition("\n" + "=" * 100 + "\n")
     assert source + "\n" == SCRIPT.read_text()
     lines = rest.splitlines()
-    assert f"torch:{torch.__version__}" in lines[0]
+    assert lines[1] == f"Running PyTorch {torch.__version__}"
     assert {line.split("=")[0] for line in lines} >= {spec.name.upper() for spec in fields(golf.Settings)}
     starts = [
         "VOCAB_SIZE=32",
