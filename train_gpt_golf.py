@@ -419,6 +419,9 @@ class Tokenizer:
         lengths = [1 if model.is_byte(i) else len(texts[i].encode()) for i in ids]
         self.lengths = np.where(self.boundary, 0, lengths)
 
+    def checksum(self) -> int:
+        return zlib.crc32(self.path.read_bytes())
+
     def encode(self, text: str) -> list[int]:
         if self.byte_level:  # text that spells the BOS token stays text
             plain = {"add_special_tokens": False, "encode_special_tokens": True, "padding": None, "truncation": None}
@@ -785,6 +788,11 @@ def deferred_signals() -> Iterator[list[int]]:
 
 # >>> shared: training loop
 MOST_SKIPPED_STEPS = 10  # in a row
+
+
+def require_rows(cfg: Settings, world: World) -> None:
+    if world.size > cfg.batch_rows:
+        raise UserError(f"{world.size} ranks cannot share {cfg.batch_rows} rows: use fewer, or raise BATCH_ROWS")
 
 
 class Queued(NamedTuple):
@@ -1317,11 +1325,6 @@ def over_rows(kernel: Any, like: Tensor, *arguments: Any, programs: int | None =
     kernel[(programs or triton.cdiv(count, rows),)](*arguments, count, rows, width, num_warps=warps)
 
 
-def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
-    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
-    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
-
-
 # <<< shared: row kernels
 
 
@@ -1542,6 +1545,11 @@ def mix_backward_kernel(
         sums = updated
     for i in tl.static_range(len(streams)):
         tl.store(d_weights + (tl.program_id(0) * len(streams) + i) * D + each, sums[i], each < D)
+
+
+def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
+    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
+    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
 
 
 class Mix(torch.autograd.Function):
@@ -2280,8 +2288,7 @@ def open_tokenizer(cfg: Settings) -> Tokenizer:
 
 
 def open_rows(cfg: Settings, world: World, tokenizer: Tokenizer) -> Rows:
-    if world.size > cfg.batch_rows:
-        raise UserError(f"{world.size} ranks cannot share {cfg.batch_rows} rows: use fewer, or raise BATCH_ROWS")
+    require_rows(cfg, world)
     rows = Rows(open_training(world, data_folder(cfg), tokenizer), cfg.train_batch_tokens // cfg.batch_rows)
     if len(rows) < cfg.batch_rows:
         shards = data_folder(cfg) / "fineweb_train_*.bin"
@@ -2638,15 +2645,11 @@ def artifact_path(cfg: Settings) -> Path:
     return Path(cfg.artifact_dir or Path("logs", cfg.run_id), ARTIFACT)
 
 
-def tokenizer_checksum(tokenizer: Tokenizer) -> int:
-    return zlib.crc32(tokenizer.path.read_bytes())
-
-
 def export(run: Run, model: Model, hessians: Mapping[str, Tensor], code_bytes: int) -> int:
     """Writes the artifact, with steps as much coarser than the settings' as the cap demands. Returns its size."""
     cfg, path, coarser = run.cfg, artifact_path(run.cfg), 1.0
     shape = {spec.name: getattr(cfg, spec.name) for spec in fields(Shape)}
-    facts = {"track": TRACK, "shape": shape, "tokenizer": tokenizer_checksum(run.tokenizer), "run_id": cfg.run_id}
+    facts = {"track": TRACK, "shape": shape, "tokenizer": run.tokenizer.checksum(), "run_id": cfg.run_id}
     count = sum(getattr(model, name).numel() for name in HESSIAN_OF)
     while True:
         data = pack_artifact(quantise(model, hessians, coarser), facts)
@@ -2983,7 +2986,7 @@ def main(world: World) -> None:
         train_and_score(start_run(cfg, world, tokenizer), rows, validation, started)
         return
     _, facts = read_artifact(cfg, world)
-    if facts["tokenizer"] != tokenizer_checksum(tokenizer):
+    if facts["tokenizer"] != tokenizer.checksum():
         raise UserError(f"{artifact_path(cfg)} was not trained with {tokenizer.path}: set DATA_PATH or TOKENIZER_PATH")
     run = start_run(replace(cfg, **facts["shape"]), world, tokenizer)
     if cfg.mode == "eval":

@@ -5,11 +5,16 @@ import shutil
 import pytest
 import torch
 
-pytest.register_assert_rewrite("golf_runs")
+pytest.register_assert_rewrite("golf_runs", "kernel_checks")
 
 from golf_runs import Job, write_data  # noqa: E402
 
 torch.set_num_threads(1)  # the tests run side by side, on tensors too small to share out
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,5 @@
 """Each fused operation, and its gradients, against its twin: in bf16 on a GPU, or in fp32 in Triton's interpreter."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -11,55 +8,26 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from kernel_checks import (
+    CLOSE,
+    DEVICE,
+    DTYPE,
+    HOPPER,
+    SIZES,
+    compare,
+    distance,
+    needs_gpu,
+    random,
+    random32,
+    runs_kernels,
+)
 
 import train_gpt_golf as golf
-
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-HOPPER = not INTERPRETED and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
-DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if HOPPER else (torch.device("cpu"), torch.float32)
-# Relative distance from the twin in fp32. bf16 rounds each value by up to 0.004, and an operation rounds a few times.
-CLOSE = 0.01 if HOPPER else 1e-4
-runs_kernels = pytest.mark.skipif(not (HOPPER or INTERPRETED), reason="needs a Hopper GPU")
-needs_gpu = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def random(*size, dtype=DTYPE, scale=1.0):
-    return (scale * torch.randn(size, device=DEVICE)).to(dtype)
-
-
-def random32(*size, scale=1.0):
-    return random(*size, dtype=torch.float32, scale=scale)
 
 
 def batch_of(lengths, vocabulary=50):
     rows = [np.random.default_rng(length).integers(2, vocabulary, length + 1) for length in lengths]
     return golf.pack([golf.cut(row, 1, len(row))[0] for row in rows], DEVICE)
-
-
-def distance(x, twin):
-    return ((x.float() - twin).norm() / twin.norm().clamp(min=1e-3)).item()
-
-
-def compare(fused, twin, inputs, close=CLOSE, used=None):
-    """Runs `fused` on the inputs and `twin` on fp32 copies, and sends the same gradients back through both."""
-    results, upstream = [], None
-    for function, leaves in (fused, [x.clone() for x in inputs]), (twin, [x.float().clone() for x in inputs]):
-        outputs = function(*(x.requires_grad_() for x in leaves))
-        outputs = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y is not None]
-        ends = outputs[:used]
-        upstream = upstream or [torch.randn_like(y) for y in ends]
-        grads = torch.autograd.grad(ends, leaves, [d.to(y.dtype) for d, y in zip(upstream, ends, strict=True)])
-        results.append([*(y.detach() for y in outputs), *grads])
-    distances = [distance(x, reference) for x, reference in zip(*results, strict=True)]
-    assert all(value < close for value in distances), distances
-
-
-SIZES = [(1, 64), (37, 72), *[(4099, 512), (777, 1536)] * HOPPER]
 
 
 @runs_kernels
@@ -238,15 +206,3 @@ def test_a_step_neither_waits_for_the_gpu_nor_compiles(monkeypatch):
         torch.cuda.set_sync_debug_mode("default")
     golf.calibrate(run, trainer.model, rows, 3)
     assert readbacks[-1].read()[0] != readbacks[0].read()[0]
-
-
-@pytest.mark.skipif(INTERPRETED, reason="this is the interpreted run")
-def test_all_of_these_in_the_interpreter():
-    version = tuple(int(part) for part in golf.triton.__version__.split(".")[:2])
-    if version < (3, 7) and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        pytest.skip("the interpreter of Triton 3.6 needs numpy below 2.4")
-    variables = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__], env=variables, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:]

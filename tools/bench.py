@@ -68,8 +68,7 @@ def bench_golf(golf: Any, options: argparse.Namespace, flags: list[str], world: 
     say = partial(print, flush=True) if world.rank == 0 else lambda _: None
     cfg = golf.load_settings(flags, os.environ)
     cfg = replace(cfg, vocab_size=cfg.vocab_size or 8192)
-    if world.size > cfg.batch_rows:
-        raise golf.UserError(f"{world.size} ranks cannot share {cfg.batch_rows} rows: use fewer, or raise BATCH_ROWS")
+    golf.require_rows(cfg, world)
     ops, length = golf.choose_ops(cfg, world, say), cfg.train_batch_tokens // cfg.batch_rows
     micro_tokens = cfg.micro_batch_tokens or golf.fitting_tokens(cfg, world, ops)
     run = golf.Run(cfg, world, say, SimpleNamespace(bos_id=BOS), ops, micro_tokens)
