@@ -5,9 +5,11 @@ import shutil
 import pytest
 import torch
 
-pytest.register_assert_rewrite("golf_runs", "kernel_checks")
+pytest.register_assert_rewrite("runs", "golf_runs", "medium_runs", "kernel_checks")
 
-from golf_runs import Job, write_data  # noqa: E402
+import medium_runs  # noqa: E402
+from golf_runs import Job  # noqa: E402
+from runs import write_data  # noqa: E402
 
 torch.set_num_threads(1)  # the tests run side by side, on tensors too small to share out
 
@@ -39,3 +41,25 @@ def finished(job, unbroken):
     """A copy of the finished run that the test may change."""
     shutil.copytree(unbroken.home / "logs", job.home / "logs")
     return job
+
+
+@pytest.fixture(scope="session")
+def bpe_data(tmp_path_factory):
+    return medium_runs.write_bpe_data(tmp_path_factory.mktemp("bpe_data"))
+
+
+@pytest.fixture(scope="session")
+def medium_unbroken(tmp_path_factory, bpe_data):
+    """As `unbroken`, and the next two as `job` and `finished`, on the medium track."""
+    return medium_runs.Job(tmp_path_factory.mktemp("medium_unbroken"), bpe_data).train()
+
+
+@pytest.fixture
+def medium_job(tmp_path, bpe_data):
+    return medium_runs.Job(tmp_path, shutil.copytree(bpe_data, tmp_path / "bpe_data"))
+
+
+@pytest.fixture
+def medium_finished(medium_job, medium_unbroken):
+    shutil.copytree(medium_unbroken.home / "logs", medium_job.home / "logs")
+    return medium_job

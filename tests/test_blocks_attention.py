@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from golf_runs import Lines, cpu_world, on_ranks
+from golf_runs import on_ranks
+from runs import Lines, cpu_world
 
 import train_gpt_golf as golf
 

@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from golf_runs import BOS, cpu_world, on_ranks, small_run, write_tokenizer
+from golf_runs import on_ranks, small_run
+from runs import BOS, cpu_world, write_tokenizer
 
 import train_gpt_golf as golf
 

@@ -5,7 +5,8 @@ import math
 from types import SimpleNamespace
 
 import pytest
-from golf_runs import cpu_world, on_ranks
+from golf_runs import on_ranks
+from runs import cpu_world
 
 import train_gpt_golf as golf
 

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from golf_runs import assert_identical, cpu_world, on_ranks, start_ranks
+from golf_runs import on_ranks, start_ranks
+from runs import assert_identical, cpu_world
 
 import train_gpt_golf as golf
 

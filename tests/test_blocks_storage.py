@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from golf_runs import Lines, assert_identical, flip_byte
+from runs import Lines, assert_identical, flip_byte
 
 import train_gpt_golf as golf
 

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from golf_runs import BOS, assert_identical, documents, on_ranks, recording, scrambled_model, small_run
+from golf_runs import on_ranks, recording, scrambled_model, small_run
+from runs import BOS, assert_identical, documents
 from test_golf_reference import NARROW, distance, in_float64, reference_losses
 
 import train_gpt_golf as golf

@@ -2,26 +2,11 @@
 
 import os
 import shutil
-import sys
 
-from golf_runs import SCRIPT, Job, assert_identical, command, execute
+from golf_runs import SCRIPT, Job, command
+from runs import assert_identical, execute, import_in
 
-IMPORT = """
-import logging, os, random, signal, sys, threading
-import numpy, torch
-
-def state():
-    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    modes = torch.get_default_dtype(), torch.get_float32_matmul_precision(), torch.get_num_threads()
-    seeds = torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist()
-    return handlers, modes, seeds, threading.active_count(), os.listdir()
-
-before, sockets = state(), []
-sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.bind") and sockets.append(event))
-import train_gpt_golf
-assert state() == before and not sockets
-assert not torch.cuda.is_initialized() and not torch.distributed.is_initialized()
-"""
+import train_gpt_golf as golf
 
 
 def test_a_copy_runs_in_an_empty_folder(tmp_path, golf_data, unbroken):
@@ -34,6 +19,4 @@ def test_a_copy_runs_in_an_empty_folder(tmp_path, golf_data, unbroken):
 
 
 def test_importing_does_nothing(tmp_path):
-    variables = {"PYTHONPATH": str(SCRIPT.parent), "ITERATIONS": "not a number", "RANK": "0", "WORLD_SIZE": "2"}
-    outcome = execute([sys.executable, "-c", IMPORT, "--not-a-flag"], tmp_path, variables)
-    assert outcome == ([0], "", "")
+    assert import_in(tmp_path, golf) == ([0], "", "")

@@ -7,7 +7,8 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from golf_runs import cpu_world, stop_in_step
+from golf_runs import stop_in_step
+from runs import cpu_world
 
 import train_gpt_golf as golf
 

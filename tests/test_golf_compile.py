@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from golf_runs import Lines, cpu_world, documents, scramble, small_run
+from golf_runs import scramble, small_run
+from runs import Lines, cpu_world, documents
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import train_gpt_golf as golf

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 import torch
-from golf_runs import SCRIPT, assert_identical, documents, flip_byte, on_ranks, scrambled_model, small_run
+from golf_runs import SCRIPT, on_ranks, scrambled_model, small_run
+from runs import assert_identical, documents, flip_byte
 from test_golf_reference import NARROW, distance, in_float64, reference_losses
 
 import train_gpt_golf as golf

@@ -1,25 +1,13 @@
 """Bad data, broken back ends and non-finite steps, in whole launches."""
 
 import math
-import os
-import sys
 from functools import partial
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from golf_runs import assert_identical, documents, flip_byte, write_tokenizer
+from runs import BAD_SHARDS, assert_identical, break_flash_attention, write_tokenizer
 
 import train_gpt_golf as golf
-
-BAD_SHARDS = {
-    "cut short": partial(os.truncate, length=1100),
-    "empty": partial(os.truncate, length=0),
-    "wrong header": partial(flip_byte, position=0),
-    "no BOS": partial(golf.write_shard, tokens=np.full(400, 7)),
-    "id beyond the vocabulary": partial(golf.write_shard, tokens=np.append(documents(400), 32)),
-}
 
 
 @pytest.mark.parametrize("name", ["fineweb_train_000001.bin", "fineweb_val_000000.bin"])
@@ -65,26 +53,17 @@ def test_an_artifact_is_not_scored_with_another_tokenizer(finished):
     assert f"was not trained with {other}" in finished.reopen("eval", tokenizer_path=other).refusal()
 
 
-def break_flash_attention(offered):
-    """A package that imports but cannot launch, as when it was built for another GPU."""
-
-    def launch(*arguments, **options):
-        raise RuntimeError("no kernel image is available\nfor execution on the device")
-
-    choose = golf.choose_attention
-    sys.modules["flash_attn_interface"] = SimpleNamespace(flash_attn_varlen_func=launch, __spec__=object())
-    golf.choose_attention = lambda world, log, names, error_of: choose(world, log, [*offered, *names], error_of)
-
-
 def test_a_back_end_that_cannot_launch_gives_way_to_the_next(job, unbroken):
-    job.train(before=partial(break_flash_attention, ["flash3"]))
+    job.train(before=partial(break_flash_attention, golf.__name__, ["flash3"]))
     lines = [line for line in job.log() if line.startswith("attention:")]
     assert lines == ["attention:sdpa (not flash3: RuntimeError: no kernel image is available)"]
     assert_identical(job.state(), unbroken.state())
 
 
 def test_a_forced_back_end_that_cannot_launch_is_refused(job):
-    message = job.launch(ranks=2, before=partial(break_flash_attention, []), attention="flash3").refusal()
+    message = job.launch(
+        ranks=2, before=partial(break_flash_attention, golf.__name__, []), attention="flash3"
+    ).refusal()
     assert "ATTENTION" in message and "no kernel image" in message
 
 

@@ -11,7 +11,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from golf_runs import Job, write_data
+from golf_runs import Job
+from runs import write_data
 
 import train_gpt_golf as golf
 

@@ -1,8 +1,9 @@
 """The full-size model's kernels, compiled for an H100 without one."""
 
 import torch
-from golf_runs import documents, packed
+from golf_runs import packed
 from hopper_compiler import SHARED_MEMORY, compiling_only
+from runs import documents
 
 import train_gpt_golf as golf
 

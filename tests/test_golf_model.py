@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from golf_runs import assert_identical, documents, packed, scrambled_model, small_run
+from golf_runs import packed, scrambled_model, small_run
+from runs import assert_identical, documents
 
 import train_gpt_golf as golf
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from golf_runs import assert_identical, documents, packed, scramble, small_run
+from golf_runs import packed, scramble, small_run
+from runs import assert_identical, documents
 from test_golf_reference import NARROW, distance, in_float64, reference_losses
 
 import train_gpt_golf as golf

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from golf_runs import Job, assert_identical, command, documents, execute, on_ranks, scramble, small_run
+from golf_runs import Job, command, on_ranks, scramble, small_run
+from runs import assert_identical, documents, execute
 
 import train_gpt_golf as golf
 

@@ -8,7 +8,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from golf_runs import BOS, documents, packed, scramble, small_run
+from golf_runs import packed, scramble, small_run
+from runs import BOS, documents
 
 # The record's architecture, but narrow.
 NARROW = {"num_layers": 11, "num_loops": 2, "loop_start": 3, "loop_end": 5, "parallel_start_layer": 8}

@@ -8,16 +8,10 @@ from functools import partial
 
 import pytest
 import torch
-from golf_runs import MACHINE, PATIENCE, Job, assert_identical, command, documents, flip_byte, stop_in_step
+from golf_runs import Job, command, stop_in_step
+from runs import MACHINE, PATIENCE, assert_identical, contents, documents, flip_byte
 
 import train_gpt_golf as golf
-
-
-def stop(job, step, number=signal.SIGTERM, rank=0, **options):
-    outcome = job.launch(before=partial(stop_in_step, step, number, rank), **options)
-    assert set(outcome.statuses) == {128 + number} and "Traceback" not in outcome.stderr, outcome.stderr
-    assert job.checkpoint(step).exists() and not (job.folder / "result.json").exists()
-    return outcome
 
 
 def assert_same_run(job, expected, step=8):
@@ -28,29 +22,20 @@ def assert_same_run(job, expected, step=8):
     assert job.result()["val_bpb"] == expected.result()["val_bpb"]
 
 
-def resumed_at(job):
-    (line,) = (line for line in job.log() if line.startswith("resumed "))
-    return int(line.split()[1].removeprefix("step:"))
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 @pytest.mark.parametrize("ranks", [None, 2, 3])
 def test_ten_steps_and_ten_more_equal_twenty(job, ranks):
     options = {"ranks": ranks, "iterations": 20, "checkpoint_every": 0, "full_run_steps": 20, "ema_decay": 0.9}
     whole = Job(job.home / "whole", job.data).train(**options)
     assert "the training data ran out in step 5, and is repeated from here on" in whole.log()
-    stop(job, 10, **options)
-    assert resumed_at(job.train(**options)) == 10
+    job.stop(10, **options)
+    assert job.train(**options).resumed_at() == 10
     assert_same_run(job, whole, 20)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
 def test_a_signal_saves_first(job, unbroken, number):
     for step in (1, 3, 8):  # before the layers loop, just before the data runs out, and in the last step
-        assert f"stopped and saved at step {step}: start RUN_ID=test again" in stop(job, step, number).stdout
+        assert f"stopped and saved at step {step}: start RUN_ID=test again" in job.stop(step, number).stdout
     assert_same_run(job.train(), unbroken)
     times = [ms for _, ms in job.metrics("train_time_ms")]
     assert times == sorted(times)
@@ -61,8 +46,8 @@ def test_a_signal_saves_first(job, unbroken, number):
     [(2, 1, signal.SIGTERM, 3), (3, 2, signal.SIGINT, None), (1, 0, signal.SIGINT, 2)],
 )
 def test_a_signal_to_one_rank_stops_all_and_any_number_of_ranks_go_on(job, unbroken, before, signalled, number, after):
-    stop(job, 3, number, signalled, ranks=before)
-    assert resumed_at(job.train(ranks=after)) == 3
+    job.stop(3, number, signalled, ranks=before)
+    assert job.train(ranks=after).resumed_at() == 3
     torch.testing.assert_close(job.state(), unbroken.state(), rtol=1e-3, atol=1e-4)
     assert dict(job.metrics("train_loss")) == pytest.approx(dict(unbroken.metrics("train_loss")), abs=1e-4)
 
@@ -71,7 +56,7 @@ def test_a_killed_run_repeats_the_steps_after_its_checkpoint(job, unbroken):
     assert job.launch(before=partial(stop_in_step, 6, signal.SIGKILL)).statuses == [-signal.SIGKILL]
     assert len(job.metrics("train_loss")) == 5
     job.checkpoint(6).with_suffix(".safetensors.partial").write_bytes(b"half a file")
-    assert resumed_at(job.train()) == 4
+    assert job.train().resumed_at() == 4
     assert_same_run(job, unbroken)
     assert not list(job.folder.glob("*.partial"))
 
@@ -80,15 +65,15 @@ def test_a_killed_run_repeats_the_steps_after_its_checkpoint(job, unbroken):
     "damage", [partial(flip_byte, position=-2000), partial(os.truncate, length=9000)], ids=["flipped", "cut"]
 )
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(job, unbroken, damage):
-    stop(job, 5)
+    job.stop(5)
     damage(job.checkpoint(5))
-    assert resumed_at(job.train()) == 4
+    assert job.train().resumed_at() == 4
     assert sum(line.startswith("warning:") and job.checkpoint(5).name in line for line in job.log()) == 1
     assert_same_run(job, unbroken)
 
 
 def test_with_every_checkpoint_damaged_the_run_does_not_start_afresh(job):
-    stop(job, 3)
+    job.stop(3)
     for step in (2, 3):
         flip_byte(job.checkpoint(step), -2000)
     before = contents(job.folder)
@@ -98,7 +83,7 @@ def test_with_every_checkpoint_damaged_the_run_does_not_start_afresh(job):
 
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_changes_to_the_mathematics_are_refused_by_name(job, ranks):
-    stop(job, 3)
+    job.stop(3)
     before = contents(job.folder)
     message = job.launch(ranks=ranks, matrix_lr=0.01, model_dim=32, iterations=9).refusal()
     for change in ("MATRIX_LR was 0.026, not 0.01", "MODEL_DIM was 16, not 32", "ITERATIONS was 8, not 9"):
@@ -109,7 +94,7 @@ def test_changes_to_the_mathematics_are_refused_by_name(job, ranks):
 
 
 def test_other_changes_and_moved_data_are_accepted(job, unbroken):
-    stop(job, 3)
+    job.stop(3)
     job.data = job.data.rename(job.home / "moved")
     job.train(train_log_every=1, checkpoint_every=0, val_loss_every=3, warmup_steps=2, attention="sdpa")
     assert_identical(job.state(), unbroken.state())
@@ -124,7 +109,7 @@ def test_a_finished_run_is_never_overwritten(finished, ranks):
 
 
 def test_an_unfinished_run_does_not_take_another_runs_artifact(job, unbroken):
-    stop(job, 1)
+    job.stop(1)
     job.folder.rename(job.folder.with_name("new"))
     shutil.copytree(unbroken.folder, job.folder)
     assert "belongs to another run" in job.launch(run_id="new", artifact_dir="logs/test").refusal()

@@ -5,7 +5,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from golf_runs import BOS, VOCAB_SIZE, documents, on_ranks, recording, scrambled_model, small_run
+from golf_runs import on_ranks, recording, scrambled_model, small_run
+from runs import BOS, VOCAB_SIZE, documents
 
 import train_gpt_golf as golf
 

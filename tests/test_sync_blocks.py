@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import sync_blocks
-from golf_runs import execute
+from runs import execute
 
 
 def block(name, body):
