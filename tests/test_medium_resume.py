@@ -20,7 +20,7 @@ def assert_same_run(job, expected, step=12):
     assert job.result()["val_loss"] == expected.result()["val_loss"]
 
 
-@pytest.mark.parametrize("ranks", [None, 2, 3])
+@pytest.mark.parametrize("ranks", [None, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ten_steps_and_ten_more_equal_twenty(medium_job, ranks):
     options = {"ranks": ranks, "iterations": 20, "checkpoint_every": 0, "val_loss_every": 5}
     whole = Job(medium_job.home / "whole", medium_job.data).train(**options)
