@@ -139,12 +139,13 @@ class Launch:
 def layer_settings(given: Mapping[str, Any], tiny: dict[str, Any]) -> "Settings":
     """Defaults, then the preset, then what a finished run was trained with, then the user's variables and flags."""
     saved, path = {}, Path("logs", given.get("run_id", ""), "settings.json")
-    if given.get("mode", "train") != "train" and path.is_file():
+    if path.is_file():
         about = read_json(path, RUN_VERSION)
         if about.get("track", TRACK) != TRACK:
             raise UserError(f"{path.parent} is a run of the {about['track']} track: use that track's script")
         kept = {spec.name for spec in fields(Settings)} - {"attention", "compile", "micro_batch_tokens"}
-        saved = {name: value for name, value in about["settings"].items() if name in kept}
+        if given.get("mode", "train") != "train":
+            saved = {name: value for name, value in about["settings"].items() if name in kept}
     cfg = Settings(**{**(tiny if given.get("preset") == "tiny" else {}), **saved, **given})
     if re.search(r"^\.|/|.{200}", cfg.run_id):
         raise UserError("RUN_ID must be a file name that does not start with a dot")
@@ -1237,30 +1238,48 @@ class ChunkedHead(torch.autograd.Function):
 
 
 # >>> shared: matmul with epilogue
+SM_COUNT = 132  # of an H100 SXM; on other cards it costs only balance
+
+
 class Tiling(NamedTuple):
     rows: int
     columns: int
     depth: int
     warps: int
     stages: int
+    resident: int = 0  # programs on each SM, which then loop over the tiles and finish each in halves; 0 is one a tile
 
 
 @triton.jit
-def matmul_kernel(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, flipped: tl.tensor, side: tl.tensor, numbers: tl.tuple,
-    N: tl.constexpr, K: tl.constexpr, EPILOGUE: tl.constexpr,
+def matmul_tile(
+    tile: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, flipped: tl.tensor, side: tl.tensor,
+    numbers: tl.tuple, N: tl.constexpr, K: tl.constexpr, EPILOGUE: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = a.block_shape[0]
     COLUMNS: tl.constexpr = b.block_shape[0]
-    row = tl.program_id(0) // tl.cdiv(N, COLUMNS) * ROWS
-    column = tl.program_id(0) % tl.cdiv(N, COLUMNS) * COLUMNS
+    PART: tl.constexpr = out.block_shape[1]
+    row, column = tile // tl.cdiv(N, COLUMNS) * ROWS, tile % tl.cdiv(N, COLUMNS) * COLUMNS
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, K, a.block_shape[1]):
         total = tl.dot(a.load([row, k]), b.load([column, k]).T, total)
-    result = EPILOGUE(total, side, row, column, *numbers).to(out.dtype)
-    out.store([row, column], result)
-    if flipped is not None:
-        flipped.store([column, row], result.T)
+    parts = (total,) if PART == COLUMNS else tl.split(tl.permute(tl.reshape(total, (ROWS, 2, PART)), (0, 2, 1)))
+    for i in tl.static_range(len(parts)):
+        result = EPILOGUE(parts[i], side, row, column + i * PART, *numbers).to(out.dtype)
+        out.store([row, column + i * PART], result)
+        if flipped is not None:
+            flipped.store([column + i * PART, row], result.T)
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def matmul_kernel(
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, flipped: tl.tensor, side: tl.tensor, numbers: tl.tuple,
+    tiles: tl.tensor, N: tl.constexpr, K: tl.constexpr, EPILOGUE: tl.constexpr, RESIDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    if RESIDENT:
+        for tile in tl.range(tl.program_id(0), tiles, RESIDENT, flatten=True):
+            matmul_tile(tile, a, b, out, flipped, side, numbers, N, K, EPILOGUE)
+    else:
+        matmul_tile(tl.program_id(0), a, b, out, flipped, side, numbers, N, K, EPILOGUE)
 
 
 def matmul(
@@ -1268,12 +1287,15 @@ def matmul(
     out: Tensor | None = None, flipped: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`epilogue(tile of a @ b.T, side, row, column, *numbers)`. `side` has its shape; `flipped` gets its transpose."""
-    out, (rows, columns, depth, warps, stages) = a.new_empty(len(a), len(b)) if out is None else out, tiling
-    tensors = a.contiguous(), b.contiguous(), out, flipped, side
-    tiles = [rows, depth], [columns, depth], [rows, columns], [columns, rows], [rows, columns]
-    blocks = [x if x is None else TensorDescriptor.from_tensor(x, tile) for x, tile in zip(tensors, tiles, strict=True)]
-    programs = triton.cdiv(len(a), rows) * triton.cdiv(len(b), columns)
-    matmul_kernel[(programs,)](*blocks, numbers, *b.shape, epilogue, num_warps=warps, num_stages=stages)
+    out, (rows, columns, depth, warps, stages, resident) = a.new_empty(len(a), len(b)) if out is None else out, tiling
+    tensors, part = (a.contiguous(), b.contiguous(), out, flipped, side), columns // 2 if resident else columns
+    shapes = [rows, depth], [columns, depth], [rows, part], [part, rows], [rows, part]
+    blocks = [
+        x if x is None else TensorDescriptor.from_tensor(x, size) for x, size in zip(tensors, shapes, strict=True)
+    ]
+    tiles, programs = triton.cdiv(len(a), rows) * triton.cdiv(len(b), columns), resident * SM_COUNT
+    arguments = *blocks, numbers, tiles, *b.shape, epilogue, programs
+    matmul_kernel[(min(programs or tiles, tiles),)](*arguments, num_warps=warps, num_stages=stages)
     return out
 
 
@@ -1567,7 +1589,7 @@ class Mix(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
         streams, weights = ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
-        (places, present), programs = with_stand_ins(grads, streams[0]), min(16 * 132, len(streams[0]))  # 16 an SM
+        (places, present), programs = with_stand_ins(grads, streams[0]), min(16 * SM_COUNT, len(streams[0]))
         d_streams = tuple(map(torch.empty_like, streams))
         d_weights = weights[0].new_empty(programs, ctx.count, len(weights[0]))
         arguments = streams, weights, places, d_streams, d_weights, present, ctx.gain
@@ -1861,9 +1883,11 @@ class Heads(torch.autograd.Function):
         (queries, d_outs), deltas = qkv.new_empty(2, len(log_sums), size), torch.empty_like(log_sums)
         tensors = *ctx.saved_tensors, d_y.contiguous(), d_qkv, d_gates, d_gains, queries, d_outs, deltas
         queries_backward_kernel[(len(tiles) * len(gains),)](*tensors, *ctx.scalars, **head_options(size, 168))
-        blocks = [TensorDescriptor.from_tensor(tensor, [32, size]) for tensor in (queries, d_outs)]
+        blocks = [
+            TensorDescriptor.from_tensor(tensor, [64 if size <= 64 else 32, size]) for tensor in (queries, d_outs)
+        ]
         tensors = qkv, turns, tiles, keys, log_sums, *blocks, deltas, d_qkv
-        keys_backward_kernel[(len(tiles) * kv_heads,)](*tensors, *ctx.scalars[1:], **head_options(size, 128))
+        keys_backward_kernel[(len(tiles) * kv_heads,)](*tensors, *ctx.scalars[1:], **head_options(size, 168))
         return d_qkv, d_gates, d_gains.sum(0), None, None, None
 
 
@@ -1893,7 +1917,7 @@ def times_slope(grad: tl.tensor, hidden: tl.tensor, row: tl.tensor, column: tl.t
 class Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, n: Tensor, up: Tensor, down: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        hidden = matmul(n, up, activate, Tiling(128, 128, 64, 4, 3))
+        hidden = matmul(n, up, activate, Tiling(128, 128, 64, 4, 3, resident=2))
         ctx.save_for_backward(n, up, down, hidden)
         ctx.mark_non_differentiable(hidden)
         ctx.set_materialize_grads(False)
@@ -1905,7 +1929,7 @@ class Mlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, _: None) -> tuple:
         n, up, down, hidden = ctx.saved_tensors
-        d_hidden = matmul(d_out, down.T, times_slope, Tiling(128, 128, 64, 4, 3), hidden)
+        d_hidden = matmul(d_out, down.T, times_slope, Tiling(128, 128, 64, 8, 3), hidden)
         d_up, d_down = (d_hidden.T @ n, d_out.T @ hidden) if ctx.needs_input_grad[1] else (None, None)
         return d_hidden @ up, d_up, d_down, d_out if ctx.needs_input_grad[3] else None
 

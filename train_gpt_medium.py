@@ -138,12 +138,13 @@ class Launch:
 def layer_settings(given: Mapping[str, Any], tiny: dict[str, Any]) -> "Settings":
     """Defaults, then the preset, then what a finished run was trained with, then the user's variables and flags."""
     saved, path = {}, Path("logs", given.get("run_id", ""), "settings.json")
-    if given.get("mode", "train") != "train" and path.is_file():
+    if path.is_file():
         about = read_json(path, RUN_VERSION)
         if about.get("track", TRACK) != TRACK:
             raise UserError(f"{path.parent} is a run of the {about['track']} track: use that track's script")
         kept = {spec.name for spec in fields(Settings)} - {"attention", "compile", "micro_batch_tokens"}
-        saved = {name: value for name, value in about["settings"].items() if name in kept}
+        if given.get("mode", "train") != "train":
+            saved = {name: value for name, value in about["settings"].items() if name in kept}
     cfg = Settings(**{**(tiny if given.get("preset") == "tiny" else {}), **saved, **given})
     if re.search(r"^\.|/|.{200}", cfg.run_id):
         raise UserError("RUN_ID must be a file name that does not start with a dot")
@@ -1089,30 +1090,48 @@ class ChunkedHead(torch.autograd.Function):
 
 
 # >>> shared: matmul with epilogue
+SM_COUNT = 132  # of an H100 SXM; on other cards it costs only balance
+
+
 class Tiling(NamedTuple):
     rows: int
     columns: int
     depth: int
     warps: int
     stages: int
+    resident: int = 0  # programs on each SM, which then loop over the tiles and finish each in halves; 0 is one a tile
 
 
 @triton.jit
-def matmul_kernel(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, flipped: tl.tensor, side: tl.tensor, numbers: tl.tuple,
-    N: tl.constexpr, K: tl.constexpr, EPILOGUE: tl.constexpr,
+def matmul_tile(
+    tile: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, flipped: tl.tensor, side: tl.tensor,
+    numbers: tl.tuple, N: tl.constexpr, K: tl.constexpr, EPILOGUE: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = a.block_shape[0]
     COLUMNS: tl.constexpr = b.block_shape[0]
-    row = tl.program_id(0) // tl.cdiv(N, COLUMNS) * ROWS
-    column = tl.program_id(0) % tl.cdiv(N, COLUMNS) * COLUMNS
+    PART: tl.constexpr = out.block_shape[1]
+    row, column = tile // tl.cdiv(N, COLUMNS) * ROWS, tile % tl.cdiv(N, COLUMNS) * COLUMNS
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, K, a.block_shape[1]):
         total = tl.dot(a.load([row, k]), b.load([column, k]).T, total)
-    result = EPILOGUE(total, side, row, column, *numbers).to(out.dtype)
-    out.store([row, column], result)
-    if flipped is not None:
-        flipped.store([column, row], result.T)
+    parts = (total,) if PART == COLUMNS else tl.split(tl.permute(tl.reshape(total, (ROWS, 2, PART)), (0, 2, 1)))
+    for i in tl.static_range(len(parts)):
+        result = EPILOGUE(parts[i], side, row, column + i * PART, *numbers).to(out.dtype)
+        out.store([row, column + i * PART], result)
+        if flipped is not None:
+            flipped.store([column + i * PART, row], result.T)
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def matmul_kernel(
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, flipped: tl.tensor, side: tl.tensor, numbers: tl.tuple,
+    tiles: tl.tensor, N: tl.constexpr, K: tl.constexpr, EPILOGUE: tl.constexpr, RESIDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    if RESIDENT:
+        for tile in tl.range(tl.program_id(0), tiles, RESIDENT, flatten=True):
+            matmul_tile(tile, a, b, out, flipped, side, numbers, N, K, EPILOGUE)
+    else:
+        matmul_tile(tl.program_id(0), a, b, out, flipped, side, numbers, N, K, EPILOGUE)
 
 
 def matmul(
@@ -1120,12 +1139,15 @@ def matmul(
     out: Tensor | None = None, flipped: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`epilogue(tile of a @ b.T, side, row, column, *numbers)`. `side` has its shape; `flipped` gets its transpose."""
-    out, (rows, columns, depth, warps, stages) = a.new_empty(len(a), len(b)) if out is None else out, tiling
-    tensors = a.contiguous(), b.contiguous(), out, flipped, side
-    tiles = [rows, depth], [columns, depth], [rows, columns], [columns, rows], [rows, columns]
-    blocks = [x if x is None else TensorDescriptor.from_tensor(x, tile) for x, tile in zip(tensors, tiles, strict=True)]
-    programs = triton.cdiv(len(a), rows) * triton.cdiv(len(b), columns)
-    matmul_kernel[(programs,)](*blocks, numbers, *b.shape, epilogue, num_warps=warps, num_stages=stages)
+    out, (rows, columns, depth, warps, stages, resident) = a.new_empty(len(a), len(b)) if out is None else out, tiling
+    tensors, part = (a.contiguous(), b.contiguous(), out, flipped, side), columns // 2 if resident else columns
+    shapes = [rows, depth], [columns, depth], [rows, part], [part, rows], [rows, part]
+    blocks = [
+        x if x is None else TensorDescriptor.from_tensor(x, size) for x, size in zip(tensors, shapes, strict=True)
+    ]
+    tiles, programs = triton.cdiv(len(a), rows) * triton.cdiv(len(b), columns), resident * SM_COUNT
+    arguments = *blocks, numbers, tiles, *b.shape, epilogue, programs
+    matmul_kernel[(min(programs or tiles, tiles),)](*arguments, num_warps=warps, num_stages=stages)
     return out
 
 
@@ -1897,7 +1919,7 @@ class Roles(NamedTuple):
         at = [round(number * (layers - 1) / 15) for number in range(16)]
         tables = range(at[4] + 1)
         values = {first + i: f"value{i}" for first in (0, layers - len(tables)) for i in tables}
-        skips = [(at[9], at[6]), (at[10], at[4]), (at[11], at[2])]
+        skips = [(at[to], min(at[source], at[to] - 1)) for to, source in ((9, 6), (10, 4), (11, 2))]
         return Roles({0, at[4], at[11], layers - 1}, values, skips, at[4], at[11])
 
 
@@ -2585,8 +2607,7 @@ class Trainer:
         cfg, world = self.run.cfg, self.run.world
         rows = self.documents.rows(world, cfg.batch_rows, moment.tokens // cfg.batch_rows)
         routes = self.routes(rows)
-        tables = {name: route.fetch(self.table(name)) for name, route in routes.items()}
-        slots = Slots(routes["embedding"].slots, routes["bigram"].slots)
+        tables, slots = self.fetch(routes)
         loss, flops = self.accumulate(step, moment, rows, tables, slots)
         figures = self.update(step, moment, loss, {name: (routes[name], x.grad) for name, x in tables.items()})
         self.tokens += moment.tokens
@@ -2596,6 +2617,10 @@ class Trainer:
         by_token = Route(self.run.world, np.concatenate([row[:-1] for row in rows]), self.sizes["embedding"])
         bigrams = np.concatenate([bigram_ids(row[:-1], self.sizes["bigram"]) for row in rows])
         return dict.fromkeys(self.sizes, by_token) | {"bigram": Route(self.run.world, bigrams, self.sizes["bigram"])}
+
+    def fetch(self, routes: Mapping[str, Route]) -> tuple[dict[str, Tensor], Slots]:
+        tables = {name: route.fetch(self.table(name)) for name, route in routes.items()}
+        return tables, Slots(routes["embedding"].slots, routes["bigram"].slots)
 
     def accumulate(
         self, step: int, moment: Moment, rows: Sequence[np.ndarray], tables: Mapping[str, Tensor], slots: Slots
@@ -2908,7 +2933,7 @@ class Task(NamedTuple):
 def parse_task(entry: Any, where: str) -> Task:
     try:
         record = json.loads(entry) if isinstance(entry, bytes) else entry
-        task = Task(record["ctx"], record["endings"], int(record["label"]))
+        task = Task(record["ctx"], record["endings"], int(str(record["label"])))
         if not (isinstance(task.endings, list) and len(task.endings) == 4 and task.label in range(4)):
             raise ValueError("the endings or the label are wrong")
         "".join([task.context, *task.endings]).encode()  # fails on all that is not text
@@ -2996,11 +3021,10 @@ def train(cfg: Settings, world: World, tokenizer: Tokenizer | None, started: flo
     if cfg.val_loss_every and training.step == 0:
         training.validate()
     result = training.finish(cfg.max_wallclock_seconds or math.inf)
-    if training.final_loss is None:  # resumed after the last step
-        training.mask = make_mask()
-        training.validate()
-    seconds = training.clock.seconds
-    result |= final_figures(run, training.final_loss or 0.0, validation)
+    loss, seconds = training.final_loss, training.clock.seconds
+    if loss is None:  # resumed after the last step
+        loss = score(run, trainer.model, trainer.whole_tables(), final_sight(cfg), validation, make_mask())
+    result |= final_figures(run, loss, validation)
     result |= {"train_time_ms": round(1000 * seconds), "tokens_per_s": round(trainer.tokens / seconds)}
     save_model(run, trainer, tokenizer)
     world.lead(lambda: write_json(run.folder / "result.json", result))

@@ -44,9 +44,9 @@ def distance(x, twin):
     return ((x.float() - twin).norm() / twin.norm().clamp(min=1e-3)).item()
 
 
-def compare(fused, twin, inputs, close=CLOSE, used=None):
+def compare(fused, twin, inputs, close=CLOSE, used=None, upstream=None):
     """Runs `fused` on the inputs and `twin` on fp32 copies, and sends the same gradients back through both."""
-    results, upstream = [], None
+    results = []
     for function, leaves in (fused, [x.clone() for x in inputs]), (twin, [x.float().clone() for x in inputs]):
         outputs = function(*(x.requires_grad_() for x in leaves))
         outputs = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y is not None]

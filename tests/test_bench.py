@@ -43,3 +43,13 @@ def test_synthetic_documents_are_about_as_long_as_finewebs():
     assert tokens[0] == tokens.min() == bench.BOS and tokens.max() < 8192
     assert np.diff(np.flatnonzero(tokens == bench.BOS)).mean() == pytest.approx(47_853_343 / 50_000, rel=0.1)
     assert np.array_equal(tokens, bench.synthetic_tokens(1_000_000, 8192))
+
+
+def test_it_reports_the_medium_tracks_stages(tmp_path):
+    line = [sys.executable, bench.__file__, "medium", "--seconds=0.01", "--stages", "0", "11", "--preset=tiny"]
+    printed = execute(line, tmp_path, {"VOCAB_SIZE": "100", "TRAIN_BATCH_TOKENS": "512"}).succeeded().stdout
+    assert re.findall(r"^stage (\d+), rows of (\d+): pass [\d.]+ ms, step", printed, re.M) == [
+        ("0", "16"),
+        ("11", "64"),
+    ]
+    assert os.listdir(tmp_path) == []

@@ -68,7 +68,11 @@ def compare_heads(candidate, lengths, heads, kv_heads, size, turned, xsa, gain, 
     shape = golf.Shape(model_dim=heads * size, num_heads=heads, rope_dims=turned)
     rest = golf.rotation_table(shape, max(lengths)).to(DEVICE), xsa, batch
     inputs = random(count, heads + 2 * kv_heads, size), random(count, heads), gain + random32(heads, scale=0.1)
-    compare(lambda *x: candidate(*x, *rest), lambda *x: golf.heads_twin(*x, *rest), inputs, close)
+    # Under a purely random gradient a gain's is a sum that cancels, to a size that is a matter of luck. So half of the
+    # gradient follows the way that the result moves with the gains.
+    higher, lower = (golf.heads_twin(inputs[0].float(), inputs[1], inputs[2] + d, *rest) for d in (0.1, -0.1))
+    upstream = (higher - lower) / (higher - lower).std() + torch.randn_like(higher)
+    compare(lambda *x: candidate(*x, *rest), lambda *x: golf.heads_twin(*x, *rest), inputs, close, upstream=[upstream])
 
 
 RAGGED = [37, 2, 1, 64, 65, 150, *[2048, 1000, 1, 129] * HOPPER]

@@ -2,6 +2,7 @@
 
 python tools/bench.py golf                     cold start, pass, step, tokens/s, MFU and peak memory
 python tools/bench.py golf --warm --kernels    with the usual compile caches, and a table of the pass's kernels
+python tools/bench.py medium                   the same, for each stage of its schedule
 ATTENTION=flash3 python tools/bench.py golf    the script's settings apply, as variables or flags; so does torchrun
 """
 
@@ -11,27 +12,26 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 STARTED = time.perf_counter()  # PyTorch is imported later, so the cold start includes it
-SCRIPTS = {"golf": "train_gpt_golf"}
 BOS = 1
 
 
-def synthetic_tokens(total: int, vocab_size: int) -> Any:
-    """Zipf-distributed ids, in log-normal documents about as long as FineWeb's are with the record's tokenizer."""
+def synthetic_tokens(total: int, vocab_size: int, median: int = 570) -> Any:
+    """Zipf-distributed ids in log-normal documents. FineWeb's median is 570 with golf's tokenizer, 400 with GPT-2's."""
     import numpy as np
 
     generator = np.random.default_rng(0)
     odds = 1 / np.arange(1, vocab_size - 1)
     tokens = (2 + generator.choice(vocab_size - 2, total, p=odds / odds.sum())).astype(np.uint16)
-    starts = np.cumsum(generator.lognormal(np.log(570), 1.0, total // 100).astype(int) + 2)
+    starts = np.cumsum(generator.lognormal(np.log(median), 1.0, total // 100).astype(int) + 2)
     tokens[[0, *starts[starts < total]]] = BOS
     return tokens
 
@@ -64,18 +64,39 @@ def kernel_table(world: Any, work: Callable[[], Any], repeats: int = 8, rows: in
     return "\n".join([f"{'ms':>8} {'calls':>6}  kernel", *lines])
 
 
-def bench_golf(golf: Any, options: argparse.Namespace, flags: list[str], world: Any) -> None:
-    say = partial(print, flush=True) if world.rank == 0 else lambda _: None
-    cfg = golf.load_settings(flags, os.environ)
-    cfg = replace(cfg, vocab_size=cfg.vocab_size or 8192)
-    golf.require_rows(cfg, world)
+@dataclass
+class Bench:
+    script: Any
+    world: Any
+    options: argparse.Namespace
+
+    def say(self, line: str) -> None:
+        if self.world.rank == 0:
+            print(line, flush=True)
+
+    def started(self) -> None:
+        self.say(f"{'warm' if self.options.warm else 'cold'} start: {time.perf_counter() - STARTED:.1f} s")
+
+    def time(self, work: Callable[[], Any]) -> float:
+        return seconds_each(self.script, self.world, work, self.options.seconds)
+
+    def report(self, title: str, single: float, step: float, tokens: int, flops: float) -> None:
+        """`flops` are those of a step on all ranks."""
+        share = self.script.utilisation(self.world, flops / self.world.size / step)
+        rates = f"{tokens / step:,.0f} tokens/s, MFU {f'{share:.1%}' if share else 'unknown'}"
+        self.say(f"{title}: pass {1000 * single:.1f} ms, step {1000 * step:.1f} ms, {rates}")
+
+
+def bench_golf(bench: Bench, cfg: Any) -> Callable[[], None]:
+    """Returns the last pass that it timed."""
+    golf, world, say, cfg = bench.script, bench.world, bench.say, replace(cfg, vocab_size=cfg.vocab_size or 8192)
     ops, length = golf.choose_ops(cfg, world, say), cfg.train_batch_tokens // cfg.batch_rows
     micro_tokens = cfg.micro_batch_tokens or golf.fitting_tokens(cfg, world, ops)
     run = golf.Run(cfg, world, say, SimpleNamespace(bos_id=BOS), ops, micro_tokens)
     rows = golf.Rows([synthetic_tokens(2 * cfg.batch_rows * (length + 1), cfg.vocab_size)], length)
     trainer, steps = golf.Trainer(run, rows), count()
     golf.warm_up(trainer)
-    say(f"{'warm' if options.warm else 'cold'} start: {time.perf_counter() - STARTED:.1f} s")
+    bench.started()
 
     passes = [run.passes([rows[index]], cfg.train_seq_len) for index in range(len(rows))]
     lengths = [len(piece.inputs) for row in passes for pieces in row for piece in pieces]
@@ -89,32 +110,66 @@ def bench_golf(golf: Any, options: argparse.Namespace, flags: list[str], world: 
         trainer.step(next(steps), golf.schedule(cfg, 0, 0)._replace(looped=looped))
 
     for looped in (False, True):
-        step = seconds_each(golf, world, partial(one_step, looped), options.seconds)
-        single = seconds_each(golf, world, one_pass, options.seconds)
-        share = golf.utilisation(world, trainer.model.flops(lengths) / 2 / world.size / step)
-        say(
-            f"{len(golf.layer_order(cfg, looped))} visits: pass {1000 * single:.1f} ms, step {1000 * step:.1f} ms, "
-            f"{cfg.train_batch_tokens / step:,.0f} tokens/s, MFU {f'{share:.1%}' if share else 'unknown'}"
-        )
-    say(f"peak memory: {golf.peak_memory_mib(world)[0] / 1024:.1f} GiB")
+        step, title = bench.time(partial(one_step, looped)), f"{len(golf.layer_order(cfg, looped))} visits"
+        bench.report(title, bench.time(one_pass), step, cfg.train_batch_tokens, trainer.model.flops(lengths) / 2)
+    return one_pass
+
+
+def bench_medium(bench: Bench, cfg: Any) -> Callable[[], None]:
+    """Returns the last pass that it timed."""
+    medium, world, cfg = bench.script, bench.world, replace(cfg, vocab_size=cfg.vocab_size or 50257)
+    ops = medium.choose_ops(cfg, world, bench.say)
+    run = medium.Run(cfg, world, bench.say, BOS, ops, cfg.micro_batch_tokens or medium.fitting_tokens(cfg, world, ops))
+    shards = [synthetic_tokens(4 * max(cfg.train_batch_tokens, 2**17), cfg.vocab_size, median=400)]
+    medium.warm_up(run, shards)
+    trainer = medium.Trainer(run, shards)
+    bench.started()
+
+    def two_steps(moment: Any, flops: list[float]) -> None:  # Adam takes every second one
+        flops += [trainer.step(step, moment).flops for step in (0, 1)]
+
+    def one_pass(moment: Any, prepared: Iterator[tuple]) -> None:
+        trainer.accumulate(0, moment, *next(prepared))
+
+    for stage in bench.options.stages:
+        moment = medium.schedule(cfg, 0, (stage + 0.5) / len(medium.STAGES))
+        flops: list[float] = []
+        step = bench.time(partial(two_steps, moment, flops)) / 2
+        rows = [trainer.documents.rows(world, world.size, moment.tokens // cfg.batch_rows) for _ in range(4)]
+        single = partial(one_pass, moment, cycle([(row, *trainer.fetch(trainer.routes(row))) for row in rows]))
+        title = f"stage {stage}, rows of {moment.tokens // cfg.batch_rows}"
+        bench.report(title, bench.time(single), step, moment.tokens, sum(world.gather(sum(flops) / len(flops))))
+    return single
+
+
+TRACKS = {"golf": bench_golf, "medium": bench_medium}
+
+
+def measure(script: Any, options: argparse.Namespace, flags: list[str], world: Any) -> None:
+    bench, cfg = Bench(script, world, options), script.load_settings(flags, os.environ)
+    script.require_rows(cfg, world)
+    one_pass = TRACKS[options.track](bench, cfg)
+    bench.say(f"peak memory: {script.peak_memory_mib(world)[0] / 1024:.1f} GiB")
     if options.kernels:
-        say(kernel_table(world, one_pass))
+        bench.say(kernel_table(world, one_pass))
 
 
 def main() -> None:
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout, allow_abbrev=False)
-    parser.add_argument("track", choices=SCRIPTS)
+    parser.add_argument("track", choices=TRACKS)
     parser.add_argument("--kernels", action="store_true", help="profile the pass")
     parser.add_argument("--warm", action="store_true", help="keep the compile caches; by default they start empty")
     parser.add_argument("--seconds", type=float, default=3, help="spent on each timing [3]")
+    stages: Any = {"type": int, "nargs": "+", "choices": range(12), "default": [0, 1, 2, 3, 11], "metavar": "N"}
+    parser.add_argument("--stages", help="of the medium schedule's 12 [0 1 2 3 11]", **stages)
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as empty:
         if not options.warm:
             os.environ.update(TRITON_CACHE_DIR=f"{empty}/triton", TORCHINDUCTOR_CACHE_DIR=f"{empty}/inductor")
         sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-        script = importlib.import_module(SCRIPTS[options.track])
-        script.launch(partial(bench_golf, script, options, flags))
+        script = importlib.import_module(f"train_gpt_{options.track}")
+        script.launch(partial(measure, script, options, flags))
 
 
 if __name__ == "__main__":
