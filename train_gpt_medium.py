@@ -1311,18 +1311,6 @@ def scaled(x: tl.tensor, scale: tl.tensor, seen: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_operand(
-    x: tl.tensor, rows: tl.tensor, columns: tl.tensor, row: tl.tensor, column: tl.tensor, live: tl.tensor,
-    height: tl.tensor, width: tl.tensor,
-) -> None:  # fmt: skip
-    if rows is not None:
-        x = x.to(rows.dtype.element_ty)
-        tl.store(rows + row.to(tl.int64) * width + column, x, live)
-    if columns is not None:
-        tl.store(columns + column.to(tl.int64) * height + row, x, live)
-
-
-@triton.jit
 def quantise_kernel(
     x: tl.tensor, rows: tl.tensor, columns: tl.tensor, scale: tl.tensor, seen: tl.tensor, height: tl.tensor,
     width: tl.tensor,
@@ -1333,7 +1321,10 @@ def quantise_kernel(
     value = tl.load(x + row.to(tl.int64) * width + column, live, 0.0)
     if scale is not None:
         value = scaled(value.to(tl.float32), scale, seen)
-    store_operand(value, rows, columns, row, column, live, height, width)
+    if rows is not None:
+        value = value.to(rows.dtype.element_ty)
+        tl.store(rows + row.to(tl.int64) * width + column, value, live)
+    tl.store(columns + column.to(tl.int64) * height + row, value, live)
 
 
 def over_tiles(x: Tensor, *arguments: Tensor | None) -> None:
@@ -1348,7 +1339,10 @@ def quantise(x: Tensor, scale: Scale | None) -> Operand:
 
 
 def quantise_weights(weights: Tensor, fp8: bool) -> Operand:
-    return quantise(weights, Scale(E4M3, scale_for(weights.norm(math.inf), E4M3)) if fp8 else None)
+    if not fp8:
+        return quantise(weights, None)
+    largest = torch.linalg.vector_norm(weights, math.inf, dtype=torch.float32).clamp(min=1e-20)
+    return quantise(weights, Scale(E4M3, largest / torch.finfo(E4M3).max))
 
 
 def with_columns(operand: Operand) -> Operand:
@@ -1519,7 +1513,7 @@ class Spread(torch.autograd.Function):
 
 # ---- Before attention: mix, norm, projection, the heads' norms, rotation, key shift and value embeddings
 
-HEAD_TOKENS = tl.constexpr(32)  # that a program takes: enough for whole sectors in the transposed operand
+HEAD_TOKENS = tl.constexpr(8)  # that a program takes
 
 
 class Places(NamedTuple):
@@ -1585,21 +1579,22 @@ def heads_kernel(
 @triton.jit
 def heads_backward_kernel(
     qkv: tl.tensor, logits: tl.tensor, values: tl.tensor, turns: tl.tensor, shifted: tl.tensor, grads: tl.tuple,
-    d_logits: tl.tensor, d_values: tl.tensor, rows: tl.tensor, columns: tl.tensor, scale: tl.tensor, seen: tl.tensor,
+    d_logits: tl.tensor, d_values: tl.tensor, d_qkv: tl.tensor, scale: tl.tensor, seen: tl.tensor,
     count: tl.tensor, H: tl.constexpr, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """From the `grads` of q, k and v, writes that of the projection as an operand."""
+    """From the `grads` of q, k and v, writes that of the projection over `scale`."""
     D: tl.constexpr = H * SIZE
     row, channel, partner, live, own, other, stays, moves = head_tile(turns, shifted, count, SIZE)
+    largest = tl.zeros(live.shape, tl.float32)
     for head in range(H):
-        token, first = row[:, None], row[:, None] * D + head * SIZE
+        first = row[:, None] * D + head * SIZE
         for part in tl.static_range(3):
-            column = part * D + head * SIZE + channel
+            at = (3 * row[:, None] + part) * D + head * SIZE + channel
             grad = tl.load(grads[part] + first + channel, stays if part == 1 else live, 0.0).to(tl.float32)
             if part == 1:
                 grad += tl.load(grads[part] + first + D + channel, moves, 0.0)
             if part < 2:
-                x = tl.load(qkv + token * 3 * D + column, live, 0.0).to(tl.float32)
+                x = tl.load(qkv + at, live, 0.0).to(tl.float32)
                 inverse = inverse_rms(x, SIZE)
                 d_unit = grad * own - tl.load(grads[part] + first + partner, live, 0.0) * other
                 grad = through_norm(d_unit, x * inverse, inverse, SIZE)
@@ -1609,7 +1604,9 @@ def heads_backward_kernel(
                 d_gate = tl.sum(grad * tl.load(values + first + channel, live, 0.0), 1)
                 tl.store(d_logits + slot, 2 * half * (1 - half) * d_gate, row < count)
                 tl.store(d_values + first + channel, 2 * half[:, None] * grad, live)
-            store_operand(scaled(grad, scale, seen), rows, columns, token, column, live, count, 3 * D)
+            tl.store(d_qkv + at, scaled(grad, scale, None), live)
+            largest = tl.maximum(largest, tl.abs(grad))
+    scaled(largest, None, seen)
 
 
 class BeforeAttention(torch.autograd.Function):
@@ -1626,9 +1623,7 @@ class BeforeAttention(torch.autograd.Function):
         raw, logits = product(n, matrix, x.dtype, fast=True).unflatten(1, (3, heads, -1)), lead @ gates.T
         qk = raw.new_empty(raw[:, 0].shape), raw.new_empty(raw[:, 0].shape)
         ctx.places, ctx.scale, ctx.sizes = places, scales.d_qkv, (len(x), heads, raw.shape[3])
-        heads_kernel[(triton.cdiv(len(x), HEAD_TOKENS.value),)](
-            raw, logits, values, *places, qk, *ctx.sizes, num_warps=8
-        )
+        heads_kernel[(triton.cdiv(len(x), HEAD_TOKENS.value),)](raw, logits, values, *places, qk, *ctx.sizes)
         ctx.save_for_backward(n.columns, n.scale, *matrix, raw, logits, values, lead, gates, weights, *streams)
         return z, *qk, raw[:, 2], logits
 
@@ -1638,10 +1633,10 @@ class BeforeAttention(torch.autograd.Function):
         matrix, (raw, logits, values, lead, gates, weights, *streams) = Operand(*saved[:3]), saved[3:]
         d_raw, d_logits = empty_operand(lead, raw[0].numel(), ctx.scale), d_logits.clone().contiguous()
         d_values, grads = None if values is None else torch.empty_like(values), map(Tensor.contiguous, (d_q, d_k, d_v))
-        written = (*d_raw, ctx.scale.seen) if ctx.scale else (d_raw.rows, None, None, None)
+        written = d_raw.rows, d_raw.scale, ctx.scale.seen if ctx.scale else None
         tensors = raw, logits, values, *ctx.places, tuple(grads), d_logits, d_values, *written
-        heads_backward_kernel[(triton.cdiv(len(raw), HEAD_TOKENS.value),)](*tensors, *ctx.sizes, num_warps=8)
-        d_n = product(d_raw, matrix.T, raw.dtype)
+        heads_backward_kernel[(triton.cdiv(len(raw), HEAD_TOKENS.value),)](*tensors, *ctx.sizes)
+        d_n = product(with_columns(d_raw), matrix.T, raw.dtype)
         d_n[:, : GATE_WINDOW.value].addmm_(d_logits, gates)
         d_qkv = product(d_raw.T, Operand(n_columns, n_columns.T, n_scale), raw.dtype)
         return None, None, d_qkv, d_logits.T @ lead, d_values, *mix_backward(weights, streams, d_z, d_n)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hopper_compiler import SHARED_MEMORY, compiling_only
+from hopper_compiler import SHARED_MEMORY, compiling_only, packs_and_splits_a_cast
 from medium_runs import BOS, documents
 from runs import Lines, cpu_world
 
@@ -34,3 +34,4 @@ def test_the_kernels_fit_and_none_compiles_after_the_warm_up(monkeypatch, change
             trainer.step(step, medium.schedule(cfg, step))
     assert set(kernels) == warmed_up and len(kernels) > 20
     assert max(kernel.metadata.shared for kernel in kernels.values()) <= SHARED_MEMORY
+    assert not [kernel.name for kernel in kernels.values() if packs_and_splits_a_cast(kernel)]

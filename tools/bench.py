@@ -12,10 +12,10 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count, cycle
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -128,16 +128,15 @@ def bench_medium(bench: Bench, cfg: Any) -> Callable[[], None]:
     def two_steps(moment: Any, flops: list[float]) -> None:  # Adam takes every second one
         flops += [trainer.step(step, moment).flops for step in (0, 1)]
 
-    def one_pass(moment: Any, prepared: Iterator[tuple]) -> None:
-        trainer.accumulate(0, moment, *next(prepared))
+    def one_pass(moment: Any) -> None:
+        rows = trainer.documents.rows(world, world.size, moment.tokens // cfg.batch_rows)
+        trainer.accumulate(0, moment, rows, *trainer.fetch(trainer.routes(rows)))
 
     for stage in bench.options.stages:
         moment = medium.schedule(cfg, 0, (stage + 0.5) / len(medium.STAGES))
         flops: list[float] = []
         step = bench.time(partial(two_steps, moment, flops)) / 2
-        rows = [trainer.documents.rows(world, world.size, moment.tokens // cfg.batch_rows) for _ in range(4)]
-        single = partial(one_pass, moment, cycle([(row, *trainer.fetch(trainer.routes(row))) for row in rows]))
-        title = f"stage {stage}, rows of {moment.tokens // cfg.batch_rows}"
+        single, title = partial(one_pass, moment), f"stage {stage}, rows of {moment.tokens // cfg.batch_rows}"
         bench.report(title, bench.time(single), step, moment.tokens, sum(world.gather(sum(flops) / len(flops))))
     return single
 
