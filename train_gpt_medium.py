@@ -24,6 +24,7 @@ import signal
 import sys
 import time
 import uuid
+import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections import deque
@@ -548,6 +549,8 @@ def open_log(cfg: "Settings", world: World) -> tuple["Settings", Log]:
     """Names the run if the user did not, and starts its log. Scoring and sampling have logs of their own."""
     stamp = world.lead(lambda: f"{time.strftime('%Y%m%d_%H%M%S')}_{uuid.uuid4().hex[:6]}")
     cfg = replace(cfg, run_id=cfg.run_id or stamp)
+    if cfg.mode == "train":
+        world.lead(partial(refuse_another_recipe, cfg))
     name = cfg.run_id if cfg.mode == "train" else f"{cfg.run_id}/{cfg.mode}_{stamp}"
     log = Log(world, Path("logs", f"{name}.txt"))
     log.header(Path(__file__).read_text("utf-8"), asdict(cfg))
@@ -564,7 +567,7 @@ class Metrics:
         with world.together():
             if self.path and path.exists():
                 whole_lines = path.read_text().split("\n")[:-1]
-                kept = [f"{line}\n" for line in whole_lines if json.loads(line)["step"] <= step]
+                kept = [f"{line}\n" for line in whole_lines if step and json.loads(line)["step"] <= step]
                 with replacing(path) as temporary:
                     temporary.write_text("".join(kept))
 
@@ -622,17 +625,29 @@ class Readback:
 
 
 # >>> shared: checkpoint
-def pack_tensors(tensors: Mapping[str, Tensor], facts: dict) -> bytes:
-    """A safetensors file that also holds `facts`, as JSON, and a checksum."""
+def with_facts(tensors: Mapping[str, Tensor], facts: dict) -> dict[str, Tensor]:
+    """The entries of a safetensors file that also holds `facts`, as JSON, and a checksum."""
     packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     packed["facts"] = torch.tensor(list(json.dumps(facts).encode()), dtype=torch.uint8)
-    return safetensors.torch.save(packed | {"checksum": torch.tensor(checksum(packed))})
+    return packed | {"checksum": torch.tensor(checksum(packed))}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: dict) -> None:
+    with replacing(path) as temporary:
+        temporary.touch()
+        usual = temporary.stat().st_mode  # the library's own file is for its owner alone
+        try:
+            safetensors.torch.save_file(with_facts(tensors, facts), temporary)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"cannot write {path} ({error}): make room, and start the run again") from None
+        temporary.chmod(usual)
 
 
 def checksum(tensors: Mapping[str, Tensor]) -> list[int]:
     value = 0
     for name in sorted(tensors):
-        value = zlib.crc32(tensors[name].numpy().reshape(-1).data, zlib.crc32(name.encode(), value))
+        data = tensors[name].reshape(-1).view(torch.uint8).numpy().data  # NumPy has no bf16
+        value = zlib.crc32(data, zlib.crc32(name.encode(), value))
     return [value]
 
 
@@ -657,8 +672,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
 def save_checkpoint(folder: Path, step: int, tensors: Mapping[str, Tensor], facts: dict) -> None:
     """Writes a checkpoint and keeps one older one, in case this one is damaged later."""
     path = folder / f"checkpoint_{step:09d}.safetensors"
-    with replacing(path) as temporary:
-        temporary.write_bytes(pack_tensors(tensors, facts | {"format_version": RUN_VERSION, "step": step}))
+    write_tensors(path, tensors, facts | {"format_version": RUN_VERSION, "step": step})
     for older in [other for other in checkpoints_in(folder) if other < path][1:]:
         older.unlink()
 
@@ -679,6 +693,14 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     changed = [name for name in saved if now.get(name) != saved[name]]
     if changes := "; ".join(f"{name.upper()} was {saved[name]}, not {now.get(name)}" for name in changed):
         raise UserError(f"this run cannot resume, because {changes}: undo that, or choose another RUN_ID")
+
+
+def refuse_another_recipe(cfg: Settings) -> None:
+    """The same as resuming would say later, before anything is compiled or logged."""
+    path = Path("logs", cfg.run_id, "settings.json")
+    if path.exists() and checkpoints_in(path.parent):
+        saved, recipe = read_json(path, RUN_VERSION)["settings"], {spec.name for spec in fields(Recipe)}
+        refuse_changes({name: value for name, value in saved.items() if name in recipe}, asdict(cfg))
 
 
 def saved_tensor(state: Mapping[str, Tensor], name: str, shape: Sequence[int]) -> Tensor:
@@ -817,9 +839,11 @@ class Loop(ABC):
         with deferred_signals() as signals, self.run.log.bar("training", min(self.progress, 1)) as bar:
             while self.progress < 1:
                 signalled = self.stretch(budget, signals, bar)
+                if signalled:  # first, because torchrun kills what has not stopped within 30 s
+                    self.save()
                 if self.progress >= 1 or self.due(self.cfg.val_loss_every, self.step):
                     self.validate()
-                if signalled or self.progress >= 1 or self.due(self.cfg.checkpoint_every, self.step):
+                if not signalled and (self.progress >= 1 or self.due(self.cfg.checkpoint_every, self.step)):
                     self.save()
                 if signalled:
                     break
@@ -986,9 +1010,10 @@ class ShardedStack:
         self.final_pass = False
         self.transfer: dist.Work | None = None
         weights.grad = self.all_grads[: len(weights)]
-        self.hook = weights.register_post_accumulate_grad_hook(self.scatter)
+        this = weakref.proxy(self)  # a cycle through a tensor's hook would never be freed
+        weakref.finalize(self, weights.register_post_accumulate_grad_hook(lambda _: this.scatter()).remove)
 
-    def scatter(self, _: Tensor) -> None:
+    def scatter(self) -> None:
         """Starts the sum over ranks, in the activations' precision, once the step's last pass has this gradient."""
         if self.final_pass and self.world.linked:
             self.transfer = reduce_scatter(self.grads, self.all_grads.to(self.grads.dtype), async_op=True)
@@ -2656,6 +2681,8 @@ class Trainer:
         arrivals = [
             route.send_back(self.table(name), grad.masked_fill_(~finite, 0)) for name, (route, grad) in lookups.items()
         ]
+        if step % 2:
+            world.sum(self.flat)  # now, or Adam would wait for it behind all the gathers
         gathers = []
         for name, muon in self.muons.items():
             muon.step(grads.pop(name), moment, finite)
@@ -2680,7 +2707,6 @@ class Trainer:
         self.head.wait()
         head.grad += self.head.grads
         self.head.all_grads.zero_()
-        self.run.world.sum(self.flat)
         for owner in (*self.tables.values(), *self.small.values()):
             if self.untied or owner is not embedding:
                 owner.step(self.run, number, moment.lr_scale, finite)
@@ -2784,12 +2810,7 @@ def save_model(run: Run, trainer: Trainer, tokenizer: Tokenizer | None) -> None:
     tensors = trainer.model.state_dict() | {f"tables.{name}": x for name, x in trainer.whole_tables().items()}
     shape = {spec.name: getattr(run.cfg, spec.name) for spec in fields(Shape)}
     facts = {"format_version": RUN_VERSION, "shape": shape, "tokenizer": tokenizer and tokenizer.checksum()}
-
-    def write() -> None:
-        with replacing(run.folder / MODEL_FILE) as temporary:
-            temporary.write_bytes(pack_tensors(tensors, facts))
-
-    run.world.lead(write)
+    run.world.lead(partial(write_tensors, run.folder / MODEL_FILE, tensors, facts))
 
 
 def read_model(cfg: Settings, world: World) -> tuple[dict[str, Tensor], dict]:

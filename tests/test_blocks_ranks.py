@@ -1,5 +1,7 @@
 """The process group and the sharded stack, on gloo."""
 
+import weakref
+
 import pytest
 import torch
 from golf_runs import on_ranks, start_ranks
@@ -72,3 +74,8 @@ def test_a_stack_sums_all_passes_of_all_ranks_and_deals_out_the_layers(ranks, la
     assert_identical(wholes, (expected,) * ranks)
     assert_identical(torch.cat(parts)[:layers], expected)
     assert_identical(loaded, parts)
+
+
+def test_a_dropped_stack_frees_its_weights():
+    weights = weakref.ref(golf.ShardedStack(cpu_world(), torch.nn.Parameter(torch.zeros(2, 2, 2))).weights)
+    assert weights() is None

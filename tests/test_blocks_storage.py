@@ -10,6 +10,11 @@ from runs import Lines, assert_identical, flip_byte
 
 import train_gpt_golf as golf
 
+
+def pack_tensors(tensors, facts):
+    return safetensors.torch.save(golf.with_facts(tensors, facts))
+
+
 PATH = Path("some.file")
 FACTS = {"format_version": 1, "name": "é", "nested": {"rate": 0.1}}
 TENSORS = {
@@ -22,7 +27,7 @@ TENSORS = {
 FORMATS = pytest.mark.parametrize(
     "pack, unpack",
     [
-        (golf.pack_tensors, lambda data: golf.unpack_tensors(data, PATH, 1)),
+        (pack_tensors, lambda data: golf.unpack_tensors(data, PATH, 1)),
         (golf.pack_artifact, lambda data: golf.unpack_artifact(data, PATH)),
     ],
     ids=["checkpoint", "artifact"],
@@ -56,7 +61,7 @@ def test_every_flipped_bit_is_refused_by_name(pack, unpack):
 
 def test_other_versions_and_other_programs_files_are_refused(monkeypatch):
     with pytest.raises(golf.UserError, match="format version 2"):
-        golf.unpack_tensors(golf.pack_tensors(TENSORS, FACTS), PATH, 2)
+        golf.unpack_tensors(pack_tensors(TENSORS, FACTS), PATH, 2)
     with pytest.raises(golf.UserError, match=r"some\.file"):
         golf.unpack_tensors(safetensors.torch.save({"weights": torch.ones(3)}), PATH, 1)
     with monkeypatch.context() as patch:

@@ -122,3 +122,15 @@ def test_a_run_of_the_other_track_is_refused_as_such_and_left_alone(job, medium_
     before = contents(job.home / "logs")
     assert "golf track" in medium_job.launch(mode=mode).refusal()
     assert contents(job.home / "logs") == before
+
+
+def test_another_recipe_is_refused_before_the_log_is_touched(medium_job):
+    medium_job.stop(4)
+    before = contents(medium_job.home / "logs")
+    assert "MUON_LR was" in medium_job.launch(muon_lr=0.5).refusal()
+    assert contents(medium_job.home / "logs") == before
+
+
+def test_a_run_killed_before_its_first_checkpoint_starts_afresh(medium_job, medium_unbroken):
+    medium_job.launch(before=partial(stop_in_step, medium.Training, 1, signal.SIGKILL))
+    assert medium_job.train().metrics("val_loss") == medium_unbroken.metrics("val_loss")
