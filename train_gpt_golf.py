@@ -462,11 +462,6 @@ def shard_header(count: int) -> bytes:
     return np.array([SHARD_MAGIC, 1, count], dtype="<i4").tobytes().ljust(SHARD_HEADER_BYTES, b"\0")
 
 
-def write_shard(path: Path, tokens: np.ndarray) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(shard_header(len(tokens)) + tokens.astype("<u2").tobytes())
-
-
 def read_shard(path: Path) -> np.ndarray:
     """Maps a shard's tokens into memory, after checking its header and length."""
     header = np.fromfile(path, dtype="<i4", count=3).tolist()
@@ -680,16 +675,6 @@ class Clock:
         yield self
         self.world.synchronize()
         (self.counted,), self.since = self.world.max(self.seconds), None
-
-    def within(self, limit: float, jobs: Iterable) -> Iterator:
-        """The first job, and the others for as long as one that takes twice as long as the last would end in time."""
-        for job in jobs:
-            before = self.seconds
-            yield job
-            if self.world.gpu:
-                torch.cuda.synchronize()
-            if self.seconds + 2 * (self.seconds - before) > limit:
-                return
 
 
 class Readback:
@@ -1188,13 +1173,10 @@ class ShardedStack:
 
 
 # >>> shared: orthogonalisation
-POLAR_EXPRESS = (  # Amsel, Persson, Musco and Gower, 2025
-    (8.156554524902461, -22.48329292557795, 15.878769915207462),
-    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
-    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
-    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
-    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
-)
+# Polar Express (Amsel, Persson, Musco and Gower, 2025): each round takes a singular value s to a s + b s^3 + c s^5.
+POLAR_A = (8.156554524902461, 4.042929935166739, 3.8916678022926607, 3.285753657755655, 2.3465413258596377)
+POLAR_B = (-22.48329292557795, -2.808917465908714, -2.772484153217685, -2.3681294933425376, -1.7097828382687081)
+POLAR_C = (15.878769915207462, 0.5000178451051316, 0.5060648178503393, 0.46449024233003106, 0.42323551169305323)
 
 
 def gram_twin(x: Tensor, own: float = 0, times: float = 1) -> Tensor:
@@ -1209,7 +1191,7 @@ def orthogonalise(
     if stack.shape[1] > stack.shape[2]:
         return orthogonalise(stack.mT, rounds, margin, eps, gram).mT
     x = stack / (margin * stack.norm(dim=(1, 2), keepdim=True) + eps)
-    for a, b, c in POLAR_EXPRESS[:rounds]:
+    for a, b, c in zip(POLAR_A[:rounds], POLAR_B, POLAR_C, strict=False):
         x = torch.baddbmm(x, gram(gram(x), b, c), x, beta=a)
     return x
 
@@ -2601,6 +2583,17 @@ class Hessians(Probe):
         self.sums[matrix][layer] += matmul_fp32(x.T, x)
 
 
+def while_time_lasts(clock: Clock, limit: float, jobs: Iterable) -> Iterator:
+    """The first job, and the others for as long as one that takes twice as long as the last would end in time."""
+    for job in jobs:
+        before = clock.seconds
+        yield job
+        if clock.world.gpu:
+            torch.cuda.synchronize()
+        if clock.seconds + 2 * (clock.seconds - before) > limit:
+            return
+
+
 @torch.no_grad()
 def calibrate(run: Run, model: Model, rows: Rows, batches: int, in_time: Callable = iter) -> dict[str, Tensor]:
     """Sums each matrix's input times its transpose, over the ranks and the random training windows `in_time`."""
@@ -3012,7 +3005,9 @@ def train_and_score(run: Run, rows: Rows, validation: tuple[np.ndarray, np.ndarr
     result |= score._asdict() | {"ema_val_bpb": score.val_bpb, "model_bytes": None, "code_bytes": code_bytes}
     if not cfg.prequant_only:
         with clock.running():  # it reads training data
-            hessians = calibrate(run, model, rows, cfg.gptq_calibration_batches, partial(clock.within, limit))
+            hessians = calibrate(
+                run, model, rows, cfg.gptq_calibration_batches, partial(while_time_lasts, clock, limit)
+            )
         late = clock.seconds > limit
         run.log(f"total_train_time:{clock.seconds:.2f}s with calibration" + " (over MAX_WALLCLOCK_SECONDS)" * late)
         result["model_bytes"] = run.world.lead(partial(export, run, model, hessians, code_bytes))

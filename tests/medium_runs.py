@@ -9,7 +9,7 @@ import pytest
 import runs
 import torch
 from byte_bpe import random_text, write_bpe
-from runs import Lines
+from runs import Lines, write_shard
 
 import train_gpt_medium as medium
 
@@ -43,7 +43,7 @@ def write_bpe_data(folder):
     for name, size in {"train_000001": 900, "train_000002": 800, "val_000000": 301}.items():
         texts = (random_text(rng, rng.randint(1, 40)) for _ in range(60))
         tokens = np.array([token for text in texts for token in (BOS, *tokenizer.encode(text))])
-        medium.write_shard(folder / f"fineweb_{name}.bin", tokens[:size])
+        write_shard(folder / f"fineweb_{name}.bin", tokens[:size])
     medium.write_json(folder / "metadata.json", {"format_version": 1, "tokenizer": "tokenizer.json"})
     return folder
 

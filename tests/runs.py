@@ -62,9 +62,9 @@ def write_data(folder):
 
     for number, size in enumerate((510, 420)):
         tokens = stream(sentence(rng, rng.randint(1, 25)) for _ in range(100))
-        golf.write_shard(folder / f"fineweb_train_{number:06d}.bin", tokens[:size])
+        write_shard(folder / f"fineweb_train_{number:06d}.bin", tokens[:size])
     texts = [sentence(rng, words) for words in (9, 1, 24, 5, 17, 3, 12, 20, 7, 2, 14, 10, 4, 6)]
-    golf.write_shard(folder / "fineweb_val_000000.bin", stream(texts))
+    write_shard(folder / "fineweb_val_000000.bin", stream(texts))
     facts = {"format_version": 1, "tokenizer": "tokenizer.model", "val_bytes": sum(map(len, texts))}
     golf.write_json(folder / "metadata.json", facts)
     return folder
@@ -265,6 +265,11 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def write_shard(path, tokens):
+    with golf.replacing(path) as temporary:  # a test may still have the old file mapped
+        temporary.write_bytes(golf.shard_header(len(tokens)) + tokens.astype("<u2").tobytes())
+
+
 def flip_byte(path, position):
     data = bytearray(path.read_bytes())
     data[position] ^= 0x10
@@ -282,8 +287,8 @@ BAD_SHARDS = {
     "cut short": partial(os.truncate, length=1100),
     "empty": partial(os.truncate, length=0),
     "wrong header": partial(flip_byte, position=0),
-    "no BOS": partial(golf.write_shard, tokens=np.full(400, 7)),
-    "id beyond the vocabulary": partial(golf.write_shard, tokens=np.append(documents(400), 32)),
+    "no BOS": partial(write_shard, tokens=np.full(400, 7)),
+    "id beyond the vocabulary": partial(write_shard, tokens=np.append(documents(400), 32)),
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from golf_runs import on_ranks, small_run
-from runs import BOS, cpu_world, write_tokenizer
+from runs import BOS, cpu_world, write_shard, write_tokenizer
 
 import train_gpt_golf as golf
 
@@ -20,7 +20,7 @@ def write_validation(folder, texts, **options):
     options = {"vocab_size": 300, "byte_fallback": True} | options
     tokenizer = golf.Tokenizer(write_tokenizer(folder / "tokenizer.model", PROSE, **options))
     tokens = np.array([token for text in texts for token in (BOS, *tokenizer.encode(text))])
-    golf.write_shard(folder / "fineweb_val_000000.bin", tokens)
+    write_shard(folder / "fineweb_val_000000.bin", tokens)
     return tokenizer, tokens
 
 
@@ -45,10 +45,10 @@ def test_caseops_bytes_come_from_the_sidecar_alone(tmp_path):
     with pytest.raises(golf.UserError, match="has no fineweb_val_bytes_"):
         golf.open_validation(tmp_path, tokenizer)
     sizes = np.where(tokens < 8, 0, flattering)
-    golf.write_shard(sidecar, sizes[:-1])
+    write_shard(sidecar, sizes[:-1])
     with pytest.raises(golf.UserError, match="fineweb_val_bytes_.* is not as long"):
         golf.open_validation(tmp_path, tokenizer)
-    golf.write_shard(sidecar, sizes)
+    write_shard(sidecar, sizes)
     assert_uniform_score(tmp_path, tokenizer, 26)
 
 
@@ -101,7 +101,7 @@ def training_shards(world, folder, tokenizer):
 
 def test_training_shards_come_in_order_and_from_their_first_bos(tmp_path, golf_data):
     for number, tokens in {10: [7, 7, BOS, 6], 2: [BOS, 4, BOS], 3: [9, BOS, 5]}.items():
-        golf.write_shard(tmp_path / f"fineweb_train_{number:06d}.bin", np.array(tokens))
+        write_shard(tmp_path / f"fineweb_train_{number:06d}.bin", np.array(tokens))
     expected = [[BOS, 4, BOS], [BOS, 5], [BOS, 6]]
     assert on_ranks(2, training_shards, tmp_path, golf_data / "tokenizer.model") == [expected] * 2
 
@@ -110,7 +110,7 @@ def test_validation_joins_its_shards_and_needs_some_text(tmp_path):
     tokenizer, tokens = write_validation(tmp_path, [""])
     with pytest.raises(golf.UserError, match=r"fineweb_val_000000\.bin has no text"):
         golf.open_validation(tmp_path, tokenizer)
-    golf.write_shard(tmp_path / "fineweb_val_000001.bin", np.array([BOS, 9]))
+    write_shard(tmp_path / "fineweb_val_000001.bin", np.array([BOS, 9]))
     assert [part.tolist() for part in golf.open_validation(tmp_path, tokenizer)] == [[BOS, BOS, 9], [0, 0, 1]]
 
 

@@ -5,8 +5,9 @@ import struct
 
 import numpy as np
 import pytest
+from runs import write_shard
 
-from train_gpt_golf import UserError, read_json, read_shard, replacing, write_json, write_shard
+from train_gpt_golf import UserError, read_json, read_shard, replacing, write_json
 
 
 def test_a_file_is_replaced_only_once_it_is_whole(tmp_path):

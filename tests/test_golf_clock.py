@@ -89,6 +89,6 @@ def stalling_clock():
 @pytest.mark.parametrize(("limit", "done"), [(0, 1), (5.5, 4), (100, 10)])
 def test_calibration_stops_before_it_would_pass_the_limit(limit, done):
     clock = golf.Clock(cpu_world())
-    for _ in clock.within(limit, range(10)):
+    for _ in golf.while_time_lasts(clock, limit, range(10)):
         clock.counted += 1
     assert clock.seconds == done

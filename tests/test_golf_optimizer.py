@@ -7,18 +7,12 @@ import numpy as np
 import pytest
 import torch
 from golf_runs import packed, scramble, small_run
+from medium_reference import POLAR_EXPRESS
 from runs import assert_identical, documents
 from test_golf_reference import NARROW, distance, in_float64, reference_losses
 
 import train_gpt_golf as golf
 
-ROUNDS = [
-    (8.156554524902461, -22.48329292557795, 15.878769915207462),
-    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
-    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
-    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
-    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
-]
 STREAM = documents(*[23, 5, 40, 2, 17] * 10)
 MOMENT = golf.Moment(lr_scale=1.0, momentum=0.9, ema_decay=0.5, looped=True)
 
@@ -68,7 +62,7 @@ def muon_direction(u):
     u = u / u.norm(dim=1, keepdim=True).clamp(min=1e-7)
     tall = u.shape[0] > u.shape[1]
     x = (u.T if tall else u) / (u.norm() + 1e-7)
-    for a, b, c in ROUNDS:
+    for a, b, c in POLAR_EXPRESS:
         s = x @ x.T
         x = a * x + (b * s + c * s @ s) @ x
     return math.sqrt(max(1, u.shape[0] / u.shape[1])) * (x.T if tall else x)

@@ -9,9 +9,7 @@ from functools import partial
 import pytest
 import torch
 from golf_runs import Job, command, stop_in_step
-from runs import MACHINE, PATIENCE, assert_identical, contents, documents, flip_byte
-
-import train_gpt_golf as golf
+from runs import MACHINE, PATIENCE, assert_identical, contents, documents, flip_byte, write_shard
 
 
 def assert_same_run(job, expected, step=8):
@@ -88,7 +86,7 @@ def test_changes_to_the_mathematics_are_refused_by_name(job, ranks):
     message = job.launch(ranks=ranks, matrix_lr=0.01, model_dim=32, iterations=9).refusal()
     for change in ("MATRIX_LR was 0.026, not 0.01", "MODEL_DIM was 16, not 32", "ITERATIONS was 8, not 9"):
         assert change in message
-    golf.write_shard(job.data / "fineweb_train_000001.bin", documents(420))
+    write_shard(job.data / "fineweb_train_000001.bin", documents(420))
     assert "DATA_PATH" in job.launch(ranks=ranks).refusal()
     assert contents(job.folder) == before
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from medium_reference import rows_of_steps
 from medium_runs import BOS, Job, documents, on_ranks, row_losses, scrambled_model, small_run
-from runs import assert_identical, cpu_world, write_data
+from runs import assert_identical, cpu_world, write_data, write_shard
 
 import train_gpt_medium as medium
 
@@ -77,7 +77,7 @@ def test_the_full_recipe_needs_data_for_every_step(tmp_path, monkeypatch):
 
 
 def test_the_full_recipe_is_refused_before_training_on_too_little_data(medium_job):
-    medium.write_shard(medium_job.data / "fineweb_train_000003.bin", documents(*[700] * 1000))
+    write_shard(medium_job.data / "fineweb_train_000003.bin", documents(*[700] * 1000))
     full = {"iterations": 4150, "train_batch_tokens": 524288, "batch_rows": 8, "train_seq_len": 4096}
     message = medium_job.launch(ranks=2, **full).refusal()
     assert "fineweb_train_*.bin lasts for only 5 of" in message and "data/download.py medium" in message
@@ -95,7 +95,7 @@ def test_shards_without_metadata_are_gpt2s(medium_job):
     assert "has no BOS (id 50256)" in medium_job.launch().refusal()
     for path in medium_job.data.glob("*.bin"):
         tokens = medium.read_shard(path)
-        medium.write_shard(path, np.where(tokens == BOS, 50256, tokens)[: 40 if "val" in path.name else None])
+        write_shard(path, np.where(tokens == BOS, 50256, tokens)[: 40 if "val" in path.name else None])
     result = medium_job.train(iterations=1, val_loss_every=1, train_batch_tokens=64, batch_rows=1).result()
     assert medium_job.metrics("val_loss")[0] == (0, pytest.approx(math.log(50304), abs=0.05))
     assert medium_job.evaluate()["val_loss"] == result["val_loss"]
@@ -133,6 +133,6 @@ def test_validation_scores_each_of_1000_targets_once_in_consecutive_rows(ranks):
 def test_validation_starts_at_the_first_token_and_ends_at_the_limit_or_the_datas_end(medium_job, limit, count):
     first, second = medium.read_shard(medium_job.data / "fineweb_val_000000.bin")[::-1], documents(20)
     for number, tokens in enumerate((first, second)):
-        medium.write_shard(medium_job.data / f"fineweb_val_00000{number}.bin", tokens)
+        write_shard(medium_job.data / f"fineweb_val_00000{number}.bin", tokens)
     cfg = small_run(data_path=str(medium_job.data), val_tokens=limit).cfg
     assert medium.open_validation(cfg, medium.own_tokenizer(cfg)).tolist() == [*first, *second][: count + 1]

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 from medium_runs import BOS, documents, of_kind, on_ranks, scrambled_trainer, take_step
-from runs import BAD_SHARDS, assert_identical, break_flash_attention
+from runs import BAD_SHARDS, assert_identical, break_flash_attention, write_shard
 
 import train_gpt_medium as medium
 
-FAULTS = BAD_SHARDS | {"id beyond the vocabulary": partial(medium.write_shard, tokens=np.append(documents(400), 500))}
+FAULTS = BAD_SHARDS | {"id beyond the vocabulary": partial(write_shard, tokens=np.append(documents(400), 500))}
 
 
 @pytest.mark.parametrize("name", ["fineweb_train_000002.bin", "fineweb_val_000000.bin"])
@@ -30,7 +30,7 @@ def test_missing_shards_are_refused(medium_job, side):
 
 
 def test_validation_without_a_target_is_refused(medium_job):
-    medium.write_shard(medium_job.data / "fineweb_val_000000.bin", np.array([BOS]))
+    write_shard(medium_job.data / "fineweb_val_000000.bin", np.array([BOS]))
     assert "fineweb_val_000000.bin has no text" in medium_job.launch().refusal()
 
 

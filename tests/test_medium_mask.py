@@ -9,7 +9,7 @@ import pytest
 import torch
 from byte_bpe import END, PIECES, random_text, write_bpe
 from medium_runs import BOS, row_losses, scrambled_model
-from runs import write_tokenizer
+from runs import write_shard, write_tokenizer
 
 import train_gpt_medium as medium
 
@@ -83,8 +83,6 @@ def test_only_the_final_score_is_masked(medium_job, medium_unbroken):
 
 
 def test_validation_data_with_an_impossible_pair_gets_one_message_and_can_be_scored_without(medium_job, tokenizer):
-    medium.write_shard(
-        medium_job.data / "fineweb_val_000000.bin", np.array([BOS, *medium.read_merges(tokenizer)[1][0, :2]])
-    )
+    write_shard(medium_job.data / "fineweb_val_000000.bin", np.array([BOS, *medium.read_merges(tokenizer)[1][0, :2]]))
     assert "MASK_IMPOSSIBLE=0" in medium_job.launch(mask_impossible=True).refusal()
     assert medium_job.train().resumed_at() == 12 and medium_job.result()["val_tokens"] == 2

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 from medium_runs import Job, documents
-from runs import assert_identical, contents, flip_byte, stop_in_step
+from runs import assert_identical, contents, flip_byte, stop_in_step, write_shard
 
 import train_gpt_medium as medium
 
@@ -101,7 +101,7 @@ def test_changes_to_the_mathematics_are_refused_by_name_and_others_accepted(medi
     message = medium_job.launch(ranks=2, muon_lr=0.01, window_block=2, tail_averaging=1).refusal()
     for change in ("MUON_LR was 0.015, not 0.01", "WINDOW_BLOCK was 1, not 2", "TAIL_AVERAGING was False, not True"):
         assert change in message
-    medium.write_shard(added := medium_job.data / "fineweb_train_000003.bin", documents(420))
+    write_shard(added := medium_job.data / "fineweb_train_000003.bin", documents(420))
     assert "DATA_PATH" in medium_job.launch().refusal()
     assert contents(medium_job.folder) == before
     added.unlink()
