@@ -230,7 +230,7 @@ class Settings(Recipe, Launch):
     val_loss_every: int = setting(0, "steps between validations; 0 is only at the end")
     val_batch_tokens: int = setting(524288, "tokens in BATCH_ROWS rows of plain validation", low=1)
     eval_seq_len: int = setting(2048, "longest attention segment in plain validation and samples", low=1)
-    fp8: bool = setting(False, "this script computes in bf16, so only 0 is allowed")
+    fp8: bool = setting(False, "train the MLPs in FP8, on a GPU that has it")
     attention: str = setting("auto", "back end", choices=("auto", "triton", "flash3", "torch", "sdpa"))
     prequant_only: bool = setting(False, "stop before the export")
     max_artifact_bytes: int = setting(16_000_000, "cap on this script plus the compressed model", low=1)
@@ -300,7 +300,6 @@ def check_settings(cfg: Settings) -> None:
         "TRAIN_BATCH_TOKENS must be a multiple of BATCH_ROWS": cfg.train_batch_tokens % cfg.batch_rows == 0,
         "TTT_CHUNK_SIZE must be at most TTT_EVAL_SEQ_LEN": cfg.ttt_chunk_size <= cfg.ttt_eval_seq_len,
         f"MICRO_BATCH_TOKENS must hold the longest segment, {longest}": (cfg.micro_batch_tokens or longest) >= longest,
-        "FP8 must be 0, because this script has no FP8 path": not cfg.fp8,
         f"MODE={cfg.mode} needs the RUN_ID or ARTIFACT_DIR of a finished run": (
             cfg.mode == "train" or cfg.run_id or cfg.artifact_dir
         ),
@@ -1290,7 +1289,7 @@ def matmul_kernel(
 
 
 def matmul(
-    a: Tensor, b: Tensor, epilogue: Callable, tiling: Tiling, side: Tensor | None = None, *numbers: Tensor,
+    a: Tensor, b: Tensor, epilogue: Callable, tiling: Tiling, side: Tensor | None = None, *numbers: Any,
     out: Tensor | None = None, flipped: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`epilogue(tile of a @ b.T, side, row, column, *numbers)`. `side` has its shape; `flipped` gets its transpose."""
@@ -1355,6 +1354,189 @@ def over_rows(kernel: Any, like: Tensor, *arguments: Any, programs: int | None =
 
 
 # <<< shared: row kernels
+
+
+# >>> shared: fp8 operands
+# A stored value is the real one over a scale. Hopper's casts saturate, so nothing is clamped. Each scale follows from
+# a bound or from the tensor at hand, so none is carried from step to step.
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3_MAX = tl.constexpr(448.0)
+
+
+class Scale(NamedTuple):
+    dtype: torch.dtype
+    value: Tensor
+
+
+class Operand(NamedTuple):
+    """A matrix and its transpose. An FP8 matmul sums only along memory, so in FP8 each is a tensor of its own."""
+
+    rows: Tensor
+    columns: Tensor  # in FP8, padded with zeros to a multiple of 16
+    scale: Any  # None in the activations' precision
+
+    @property
+    def T(self) -> "Operand":
+        return Operand(self.columns, self.rows, self.scale)
+
+
+def empty_operand(like: Tensor, width: int, scale: Scale | None) -> Operand:
+    rows = like.new_empty(count := len(like), width, dtype=scale.dtype if scale else like.dtype)
+    columns = rows.new_empty(width, count + -count % 16) if scale else rows.T
+    return Operand(rows, columns, scale and scale.value)
+
+
+def bounded_scale(bound: float, like: Tensor, dtype: torch.dtype = E4M3) -> Scale:
+    return Scale(dtype, like.new_full((), bound / torch.finfo(dtype).max, dtype=torch.float32))
+
+
+def gradient_scale(grad: Tensor) -> Scale:
+    """Puts the largest of some 256 rows near 16, far from both ends of e5m2. A power of 2 moves no rounding."""
+    largest = torch.linalg.vector_norm(grad[:: len(grad) // 256 | 1], math.inf, dtype=torch.float32)
+    return Scale(E5M2, (largest.clamp(min=1e-20).view(torch.int32) & 0x7F800000).view(torch.float32) / 16)
+
+
+@triton.jit
+def scaled(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return x if scale is None else x.to(tl.float32) * (1 / tl.load(scale))
+
+
+@triton.jit(do_not_specialize=["height"])
+def cast_kernel(
+    x: tl.tensor, rows: tl.tensor, columns: tl.tensor, scale: tl.tensor, numbers: tl.tuple, height: tl.tensor,
+    padded: tl.tensor, width: tl.tensor, TILE: tl.constexpr, FIRST: tl.constexpr,
+) -> None:  # fmt: skip
+    """Takes four neighbouring rows apart, so that a thread has whole words of the transpose, from casts of their own."""
+    column = tl.program_id(0) * TILE[1] + tl.arange(0, TILE[1])[None, :]
+    row = tl.program_id(1) * TILE[0] + 4 * tl.arange(0, TILE[0] // 4)
+    at, inside = row[:, None].to(tl.int64) * width + column, column < width
+    loaded: tl.tuple = ()
+    for i in tl.static_range(4):
+        loaded += (tl.load(x + at + i * width, (row + i < height)[:, None] & inside, 0.0),)
+    four: tl.tuple = ()
+    for i in tl.static_range(4):
+        value = loaded[i]
+        if FIRST is not None:
+            value = FIRST(value.to(tl.float32), row + i, column, row + i < height, *numbers)
+        four += (scaled(value, scale),)
+        if rows is not None:
+            tl.store(rows + at + i * width, four[i], (row + i < height)[:, None] & inside)
+    if columns is not None:
+        words = tl.permute(tl.join(tl.join(four[0], four[2]), tl.join(four[1], four[3])), (1, 0, 2, 3))
+        place = tl.program_id(1) * TILE[0] + tl.arange(0, TILE[0])[None, :]
+        transposed = tl.reshape(words, (TILE[1], TILE[0])).to(columns.dtype.element_ty)
+        tl.store(columns + column.T.to(tl.int64) * padded + place, transposed, (place < padded) & inside.T)
+
+
+def over_tiles(x: Tensor, out: tuple, first: Any = None, *numbers: Any, tile: tuple[int, int] = (64, 128)) -> None:
+    """Writes `first(tile of x, row, column, whether the row exists, *numbers)` to those parts of an operand given."""
+    grid, sizes = (triton.cdiv(x.shape[1], tile[1]), triton.cdiv(len(x), tile[0])), (len(x), len(x) + -len(x) % 16)
+    arguments = x.contiguous(), *out, numbers, *sizes, x.shape[1], tl.constexpr(tile), first
+    cast_kernel[grid](*arguments, num_warps=min(16, math.prod(tile) // 2048))
+
+
+def to_fp8(x: Tensor, scale: Scale, *first: Any, **options: Any) -> Operand:
+    over_tiles(x, operand := empty_operand(x, x.shape[1], scale), *first, **options)
+    return operand
+
+
+def weights_to_fp8(stack: Tensor) -> list[Operand]:
+    """Each matrix's longest row gets the length E4M3_MAX."""
+    stack = stack.detach().contiguous()
+    longest = torch.linalg.vector_norm(stack, dim=2, dtype=torch.float32).amax(1, keepdim=True).clamp(min=1e-20)
+    scales = longest.expand(-1, 4) / E4M3_MAX.value  # cuBLAS wants each aligned to 16 bytes
+    return [to_fp8(matrix, Scale(E4M3, scale)) for matrix, scale in zip(stack, scales[:, 0], strict=True)]
+
+
+def product(a: Operand, b: Operand, dtype: torch.dtype, fast: bool = False) -> Tensor:
+    """a @ b.T. `fast` accumulation is coarser, and only for short sums."""
+    if a.scale is None:
+        return a.rows @ b.rows.T
+    return torch._scaled_mm(a.rows, b.rows.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=fast)
+
+
+# <<< shared: fp8 operands
+
+
+# >>> shared: fp8 mlp
+@triton.jit
+def normalise(
+    x: tl.tensor, row: tl.tensor, column: tl.tensor, exists: tl.tensor, gain: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    return x * (gain * inverse_rms(x, width))
+
+
+@triton.jit
+def activate_fp8(x: tl.tensor, slopes: tl.tensor, row: tl.tensor, column: tl.tensor, leak: tl.tensor) -> tl.tensor:
+    """Both operands' rows are at most E4M3_MAX long, so the result never saturates. Stores half of its slope."""
+    x *= E4M3_MAX**-1.5
+    slope = tl.maximum(x, leak * leak * x)
+    slopes.store([row, column], slope.to(slopes.dtype))
+    return x * slope
+
+
+@triton.jit
+def times_side(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return x * (1 / E4M3_MAX) * side.load([row, column]).to(tl.float32)
+
+
+@triton.jit
+def add_side(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor, factor: tl.tensor = None) -> tl.tensor:
+    return (x if factor is None else x * tl.load(factor)) + side.load([row, column])
+
+
+@triton.jit(do_not_specialize=["count"])
+def around_norm_kernel(
+    x: tl.tensor, d_n: tl.tensor, d_out: tl.tensor, gain: tl.tensor, count: tl.tensor, ROWS: tl.constexpr,
+    D: tl.constexpr,
+) -> None:  # fmt: skip
+    """For out = x + f(n) and n = gain N(x), overwrites the gradient of n with that of x."""
+    _, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
+    value, grad = tl.load(x + at, live, 0.0).to(tl.float32), tl.load(d_n + at, live, 0.0).to(tl.float32)
+    scale = inverse_rms(value, D)
+    tl.store(d_n + at, tl.load(d_out + at, live, 0.0) + through_norm(grad, value * scale, gain * scale, D), live)
+
+
+def wide_product(a: Operand, b: Operand, epilogue: Callable, scale: Scale, slopes: Tensor, *numbers: Any) -> Operand:
+    out, tiling = empty_operand(a.rows, len(b.rows), scale), Tiling(128, 128, 128, 4, 3)
+    matmul(a.rows, b.rows, epilogue, tiling, slopes, *numbers, out=out.rows, flipped=out.columns)
+    return out
+
+
+class Fp8Mlp(torch.autograd.Function):
+    """f(x) = leaky_relu(x up^T)^2 down, for an x whose RMS is at most `gain`; or if `whole`, x + f(gain N(x))."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, up: Tensor, down: Tensor, eights: tuple, leak: float, gain: float, whole: bool
+    ) -> Tensor:
+        """`eights` are the matrices from `weights_to_fp8`. `up` and `down` only receive the gradients."""
+        (up8, down8), width, ctx.gain, ctx.dtype = eights, triton.next_power_of_2(x.shape[1]), gain, up.dtype
+        scale, tile = bounded_scale(gain * x.shape[1] ** 0.5, x), (max(16, 16384 // width), width)
+        n = to_fp8(x, scale, normalise, gain, x.shape[1], tile=tile) if whole else to_fp8(x, scale)
+        unit, slopes = E4M3_MAX.value**1.5 * n.scale * up8.scale, n.rows.new_empty(len(x), len(up))
+        hidden = wide_product(n, up8, activate_fp8, Scale(E4M3, unit * unit), slopes, leak)
+        ctx.eights, tiling = eights, Tiling(128, 256, 128, 8, 4)
+        ctx.save_for_backward(x if whole else None, slopes, unit, n.columns, n.scale, hidden.columns, hidden.scale)
+        if not whole:
+            return product(hidden, down8.T, x.dtype, fast=True)
+        factor = hidden.scale * down8.scale
+        return matmul(hidden.rows, down8.columns, add_side, tiling, x, factor, out=torch.empty_like(x))
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        (up8, down8), (x, slopes, unit, *saved) = ctx.eights, ctx.saved_tensors
+        n_t, hidden_t = (Operand(rows, rows.T, scale) for rows, scale in (saved[:2], saved[2:]))
+        grad = to_fp8(d_out := d_out.contiguous(), gradient_scale(d_out))
+        scale = Scale(E5M2, 2 * E4M3_MAX.value * unit * down8.scale * grad.scale)
+        d_hidden = wide_product(grad, down8, times_side, scale, slopes)
+        d_x = product(d_hidden, up8.T, d_out.dtype)
+        if x is not None:
+            over_rows(around_norm_kernel, x, x, d_x, d_out, ctx.gain)
+        return d_x, product(d_hidden.T, n_t, ctx.dtype), product(hidden_t, grad.T, ctx.dtype), None, None, None, None
+
+
+# <<< shared: fp8 mlp
 
 
 # >>> shared: embedding
@@ -1901,17 +2083,19 @@ class Heads(torch.autograd.Function):
 
 # ---- MLP: squared leaky ReLU between two matmuls, added to a residual
 
+LEAK = tl.constexpr(0.5)
+
 
 def mlp_twin(n: Tensor, up: Tensor, down: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
     """The result, and the hidden activations for calibration."""
-    hidden = F.leaky_relu(n @ up.T, 0.5).square()
+    hidden = F.leaky_relu(n @ up.T, LEAK.value).square()
     return hidden @ down.T if residual is None else torch.addmm(residual, hidden, down.T), hidden
 
 
 @triton.jit
 def activate(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Rounds to the nearest bf16 whose last bit is x's sign. The slope then needs no second [T, hidden] tensor."""
-    leaky = tl.maximum(x, 0.5 * x)
+    leaky = tl.maximum(x, LEAK * x)
     bits = (leaky * leaky).to(tl.int32, bitcast=True)
     return tl.where(x < 0, bits & -0x20000 | 0x10000, bits + 0x10000 & -0x20000).to(tl.float32, bitcast=True)
 
@@ -1919,7 +2103,7 @@ def activate(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor) -
 @triton.jit
 def times_slope(grad: tl.tensor, hidden: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     square = hidden.load([row, column]).to(tl.float32)
-    return grad * tl.sqrt(square) * tl.where(square.to(tl.int32, bitcast=True) & 0x10000 != 0, -1.0, 2.0)
+    return grad * tl.sqrt(square) * tl.where(square.to(tl.int32, bitcast=True) & 0x10000 != 0, -2 * LEAK, 2.0)
 
 
 class Mlp(torch.autograd.Function):
@@ -1991,6 +2175,7 @@ class Ops(NamedTuple):
     heads: Callable = heads_twin
     mlp: Callable = mlp_twin
     row_losses: Callable = row_losses_twin
+    fp8_mlp: Callable | None = None  # for training steps
 
 
 FUSED = Ops(Embed.apply, Norm.apply, Mix.apply, Project.apply, Heads.apply, Mlp.apply, row_losses)
@@ -2032,7 +2217,9 @@ def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
     fastest_first = ["triton"] * fused + ["flash3", "torch"] * world.gpu + ["sdpa"]
     names = fastest_first if cfg.attention == "auto" else [cfg.attention]
     name = choose_attention(world, log, names, lambda name: heads_error(heads(name), cfg, world))
-    return (FUSED if fused else Ops())._replace(heads=heads(name))
+    fp8 = cfg.fp8 and fused and cfg.model_dim % 16 == cfg.model_dim * cfg.mlp_mult % 16 == 0
+    log("fp8:mlp" if fp8 else "fp8:off" + " (it needs the kernels, and widths that are multiples of 16)" * cfg.fp8)
+    return (FUSED if fused else Ops())._replace(heads=heads(name), fp8_mlp=Fp8Mlp.apply if fp8 else None)
 
 
 # ======================================================================================================================
@@ -2086,6 +2273,7 @@ class Layer(NamedTuple):
     q_gain: Tensor
     keep: Tensor
     reread: Tensor
+    eights: tuple[Operand, Operand] | None  # the MLP's matrices, if it runs in FP8
 
     @property
     def gain(self) -> float:
@@ -2136,11 +2324,13 @@ class Model(nn.Module):
         for weights in self.parameters():
             weights.copy_(weights.bfloat16())  # as the record has them
 
-    def layers(self) -> list[Layer]:
+    def layers(self, fp8: bool) -> list[Layer]:
         qkv = torch.cat([stack.to(self.dtype) for stack in (self.q, self.k, self.v)], 1)
         gate = F.pad(self.cfg.sparse_attn_gate_scale * self.head_gate, (0, -self.cfg.gate_window % 8))  # for alignment
-        matrices = gate, self.attn_scale[..., None] * self.o, self.up, self.mlp_scale[..., None] * self.down
-        stacks = qkv, *(stack.to(self.dtype) for stack in matrices), self.q_gain, self.keep, self.reread
+        o, up, down = self.attn_scale[..., None] * self.o, self.up, self.mlp_scale[..., None] * self.down
+        eights = zip(weights_to_fp8(up), weights_to_fp8(down.mT), strict=True) if fp8 else [None] * len(up)
+        mlp = (up, down) if fp8 else (up.to(self.dtype), down.to(self.dtype))
+        stacks: Any = qkv, gate.to(self.dtype), o.to(self.dtype), *mlp, self.q_gain, self.keep, self.reread, eights
         return [Layer(number, *weights) for number, weights in enumerate(zip(*stacks, strict=True))]
 
     def stream(self, value: Tensor) -> Blend:
@@ -2171,7 +2361,11 @@ class Model(nn.Module):
         probe.see("o", layer.number, y)
         return probe.adapt("o", visit, n, y @ layer.o.T if residual is None else residual.addmm_(y, layer.o.T))
 
-    def mlp(self, n: Tensor, residual: Tensor | None, layer: Layer, visit: int, probe: Probe) -> Tensor:
+    def mlp(self, x: Tensor, whole: bool, layer: Layer, visit: int, probe: Probe) -> Tensor:
+        """Of a normalised x, or if `whole`, x + mlp(N(x))."""
+        if layer.eights and self.ops.fp8_mlp:
+            return self.ops.fp8_mlp(x, layer.up, layer.down.T, layer.eights, LEAK.value, layer.gain, whole)
+        residual, n = self.ops.norm(x, layer.gain) if whole else (None, x)
         probe.see("up", layer.number, n)
         out, hidden = self.ops.mlp(n, layer.up, layer.down, residual)
         probe.see("down", layer.number, hidden)
@@ -2180,8 +2374,7 @@ class Model(nn.Module):
     def one_lane(self, x: Blend, x0: Blend, layer: Layer, visit: int, batch: Batch, probe: Probe) -> Blend:
         """z = keep x + reread x0; z += attention(N(z)); z += mlp(N(z)). N is the RMS norm times the layer's gain."""
         z, n = self.mix(blend((x, layer.keep), (x0, layer.reread)), gain=layer.gain)
-        z, n = self.ops.norm(self.attention(n, z, layer, visit, batch, probe), layer.gain)
-        return self.stream(self.mlp(n, z, layer, visit, probe))
+        return self.stream(self.mlp(self.attention(n, z, layer, visit, batch, probe), True, layer, visit, probe))
 
     def two_lanes(
         self, lanes: list[Blend], x0: Blend, layer: Layer, visit: int, batch: Batch, probe: Probe
@@ -2191,16 +2384,16 @@ class Model(nn.Module):
         _, n = self.mix(blend((first, layer.keep), (x0, layer.reread)), summed=False, gain=layer.gain)
         attended = self.stream(self.attention(n, None, layer, visit, batch, probe))
         second, n = self.mix(lanes[1], gain=layer.gain)
-        computed = self.stream(self.mlp(n, None, layer, visit, probe))
+        computed = self.stream(self.mlp(n, False, layer, visit, probe))
         lanes = [first, self.stream(second)]
         shares = zip(lanes, self.lane_carry[layer.number], *self.lane_mix[layer.number], strict=True)
         return [blend((lane, carry), (attended, a), (computed, b)) for lane, carry, a, b in shares]
 
-    def forward(self, batch: Batch, probe: Probe | None = None) -> Tensor:
+    def forward(self, batch: Batch, probe: Probe | None = None, fp8: bool = False) -> Tensor:
         """The normalised [T, D] input of the head."""
         probe, order = probe or Probe(), layer_order(self.cfg, self.looped)
         x0 = self.stream(self.embed(batch))
-        layers, lanes = self.layers(), [x0]
+        layers, lanes = self.layers(fp8), [x0]
         encoded: list[Blend] = []
         stay = self.skip_gate.sigmoid()
         skip_shares = iter(zip(stay, (1 - stay) * self.skip_weight, strict=True))
@@ -2220,10 +2413,10 @@ class Model(nn.Module):
         probe.see("embedding", 0, n)
         return n
 
-    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def loss(self, batch: Batch, fp8: bool = False) -> tuple[Tensor, Tensor]:
         """The sum over the targets, and each target's loss."""
-        row_losses = partial(self.ops.row_losses, cap=self.cfg.logit_softcap)
-        return ChunkedHead.apply(self(batch), self.embedding, batch.targets, partial(Head, row_losses=row_losses))
+        head = partial(Head, row_losses=partial(self.ops.row_losses, cap=self.cfg.logit_softcap))
+        return ChunkedHead.apply(self(batch, fp8=fp8), self.embedding, batch.targets, head)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Before the soft cap."""
@@ -2451,7 +2644,7 @@ class Trainer:
     def accumulate(self, batch: Batch, final: bool) -> None:
         for stack in self.stacks.values():
             stack.final_pass = final
-        loss, _ = self.model.loss(batch)
+        loss, _ = self.model.loss(batch, fp8=bool(self.run.ops.fp8_mlp))
         loss.backward()
         self.flat[-1:] += loss.detach()
 

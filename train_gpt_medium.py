@@ -1142,7 +1142,7 @@ def matmul_kernel(
 
 
 def matmul(
-    a: Tensor, b: Tensor, epilogue: Callable, tiling: Tiling, side: Tensor | None = None, *numbers: Tensor,
+    a: Tensor, b: Tensor, epilogue: Callable, tiling: Tiling, side: Tensor | None = None, *numbers: Any,
     out: Tensor | None = None, flipped: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`epilogue(tile of a @ b.T, side, row, column, *numbers)`. `side` has its shape; `flipped` gets its transpose."""
@@ -1209,6 +1209,222 @@ def over_rows(kernel: Any, like: Tensor, *arguments: Any, programs: int | None =
 # <<< shared: row kernels
 
 
+# >>> shared: fp8 operands
+# A stored value is the real one over a scale. Hopper's casts saturate, so nothing is clamped. Each scale follows from
+# a bound or from the tensor at hand, so none is carried from step to step.
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3_MAX = tl.constexpr(448.0)
+
+
+class Scale(NamedTuple):
+    dtype: torch.dtype
+    value: Tensor
+
+
+class Operand(NamedTuple):
+    """A matrix and its transpose. An FP8 matmul sums only along memory, so in FP8 each is a tensor of its own."""
+
+    rows: Tensor
+    columns: Tensor  # in FP8, padded with zeros to a multiple of 16
+    scale: Any  # None in the activations' precision
+
+    @property
+    def T(self) -> "Operand":
+        return Operand(self.columns, self.rows, self.scale)
+
+
+def empty_operand(like: Tensor, width: int, scale: Scale | None) -> Operand:
+    rows = like.new_empty(count := len(like), width, dtype=scale.dtype if scale else like.dtype)
+    columns = rows.new_empty(width, count + -count % 16) if scale else rows.T
+    return Operand(rows, columns, scale and scale.value)
+
+
+def bounded_scale(bound: float, like: Tensor, dtype: torch.dtype = E4M3) -> Scale:
+    return Scale(dtype, like.new_full((), bound / torch.finfo(dtype).max, dtype=torch.float32))
+
+
+def gradient_scale(grad: Tensor) -> Scale:
+    """Puts the largest of some 256 rows near 16, far from both ends of e5m2. A power of 2 moves no rounding."""
+    largest = torch.linalg.vector_norm(grad[:: len(grad) // 256 | 1], math.inf, dtype=torch.float32)
+    return Scale(E5M2, (largest.clamp(min=1e-20).view(torch.int32) & 0x7F800000).view(torch.float32) / 16)
+
+
+@triton.jit
+def scaled(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return x if scale is None else x.to(tl.float32) * (1 / tl.load(scale))
+
+
+@triton.jit(do_not_specialize=["height"])
+def cast_kernel(
+    x: tl.tensor, rows: tl.tensor, columns: tl.tensor, scale: tl.tensor, numbers: tl.tuple, height: tl.tensor,
+    padded: tl.tensor, width: tl.tensor, TILE: tl.constexpr, FIRST: tl.constexpr,
+) -> None:  # fmt: skip
+    """Takes four neighbouring rows apart, so that a thread has whole words of the transpose, from casts of their own."""
+    column = tl.program_id(0) * TILE[1] + tl.arange(0, TILE[1])[None, :]
+    row = tl.program_id(1) * TILE[0] + 4 * tl.arange(0, TILE[0] // 4)
+    at, inside = row[:, None].to(tl.int64) * width + column, column < width
+    loaded: tl.tuple = ()
+    for i in tl.static_range(4):
+        loaded += (tl.load(x + at + i * width, (row + i < height)[:, None] & inside, 0.0),)
+    four: tl.tuple = ()
+    for i in tl.static_range(4):
+        value = loaded[i]
+        if FIRST is not None:
+            value = FIRST(value.to(tl.float32), row + i, column, row + i < height, *numbers)
+        four += (scaled(value, scale),)
+        if rows is not None:
+            tl.store(rows + at + i * width, four[i], (row + i < height)[:, None] & inside)
+    if columns is not None:
+        words = tl.permute(tl.join(tl.join(four[0], four[2]), tl.join(four[1], four[3])), (1, 0, 2, 3))
+        place = tl.program_id(1) * TILE[0] + tl.arange(0, TILE[0])[None, :]
+        transposed = tl.reshape(words, (TILE[1], TILE[0])).to(columns.dtype.element_ty)
+        tl.store(columns + column.T.to(tl.int64) * padded + place, transposed, (place < padded) & inside.T)
+
+
+def over_tiles(x: Tensor, out: tuple, first: Any = None, *numbers: Any, tile: tuple[int, int] = (64, 128)) -> None:
+    """Writes `first(tile of x, row, column, whether the row exists, *numbers)` to those parts of an operand given."""
+    grid, sizes = (triton.cdiv(x.shape[1], tile[1]), triton.cdiv(len(x), tile[0])), (len(x), len(x) + -len(x) % 16)
+    arguments = x.contiguous(), *out, numbers, *sizes, x.shape[1], tl.constexpr(tile), first
+    cast_kernel[grid](*arguments, num_warps=min(16, math.prod(tile) // 2048))
+
+
+def to_fp8(x: Tensor, scale: Scale, *first: Any, **options: Any) -> Operand:
+    over_tiles(x, operand := empty_operand(x, x.shape[1], scale), *first, **options)
+    return operand
+
+
+def weights_to_fp8(stack: Tensor) -> list[Operand]:
+    """Each matrix's longest row gets the length E4M3_MAX."""
+    stack = stack.detach().contiguous()
+    longest = torch.linalg.vector_norm(stack, dim=2, dtype=torch.float32).amax(1, keepdim=True).clamp(min=1e-20)
+    scales = longest.expand(-1, 4) / E4M3_MAX.value  # cuBLAS wants each aligned to 16 bytes
+    return [to_fp8(matrix, Scale(E4M3, scale)) for matrix, scale in zip(stack, scales[:, 0], strict=True)]
+
+
+def product(a: Operand, b: Operand, dtype: torch.dtype, fast: bool = False) -> Tensor:
+    """a @ b.T. `fast` accumulation is coarser, and only for short sums."""
+    if a.scale is None:
+        return a.rows @ b.rows.T
+    return torch._scaled_mm(a.rows, b.rows.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=fast)
+
+
+# <<< shared: fp8 operands
+
+
+# >>> shared: fp8 mlp
+@triton.jit
+def normalise(
+    x: tl.tensor, row: tl.tensor, column: tl.tensor, exists: tl.tensor, gain: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    return x * (gain * inverse_rms(x, width))
+
+
+@triton.jit
+def activate_fp8(x: tl.tensor, slopes: tl.tensor, row: tl.tensor, column: tl.tensor, leak: tl.tensor) -> tl.tensor:
+    """Both operands' rows are at most E4M3_MAX long, so the result never saturates. Stores half of its slope."""
+    x *= E4M3_MAX**-1.5
+    slope = tl.maximum(x, leak * leak * x)
+    slopes.store([row, column], slope.to(slopes.dtype))
+    return x * slope
+
+
+@triton.jit
+def times_side(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return x * (1 / E4M3_MAX) * side.load([row, column]).to(tl.float32)
+
+
+@triton.jit
+def add_side(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor, factor: tl.tensor = None) -> tl.tensor:
+    return (x if factor is None else x * tl.load(factor)) + side.load([row, column])
+
+
+@triton.jit(do_not_specialize=["count"])
+def around_norm_kernel(
+    x: tl.tensor, d_n: tl.tensor, d_out: tl.tensor, gain: tl.tensor, count: tl.tensor, ROWS: tl.constexpr,
+    D: tl.constexpr,
+) -> None:  # fmt: skip
+    """For out = x + f(n) and n = gain N(x), overwrites the gradient of n with that of x."""
+    _, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
+    value, grad = tl.load(x + at, live, 0.0).to(tl.float32), tl.load(d_n + at, live, 0.0).to(tl.float32)
+    scale = inverse_rms(value, D)
+    tl.store(d_n + at, tl.load(d_out + at, live, 0.0) + through_norm(grad, value * scale, gain * scale, D), live)
+
+
+def wide_product(a: Operand, b: Operand, epilogue: Callable, scale: Scale, slopes: Tensor, *numbers: Any) -> Operand:
+    out, tiling = empty_operand(a.rows, len(b.rows), scale), Tiling(128, 128, 128, 4, 3)
+    matmul(a.rows, b.rows, epilogue, tiling, slopes, *numbers, out=out.rows, flipped=out.columns)
+    return out
+
+
+class Fp8Mlp(torch.autograd.Function):
+    """f(x) = leaky_relu(x up^T)^2 down, for an x whose RMS is at most `gain`; or if `whole`, x + f(gain N(x))."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, up: Tensor, down: Tensor, eights: tuple, leak: float, gain: float, whole: bool
+    ) -> Tensor:
+        """`eights` are the matrices from `weights_to_fp8`. `up` and `down` only receive the gradients."""
+        (up8, down8), width, ctx.gain, ctx.dtype = eights, triton.next_power_of_2(x.shape[1]), gain, up.dtype
+        scale, tile = bounded_scale(gain * x.shape[1] ** 0.5, x), (max(16, 16384 // width), width)
+        n = to_fp8(x, scale, normalise, gain, x.shape[1], tile=tile) if whole else to_fp8(x, scale)
+        unit, slopes = E4M3_MAX.value**1.5 * n.scale * up8.scale, n.rows.new_empty(len(x), len(up))
+        hidden = wide_product(n, up8, activate_fp8, Scale(E4M3, unit * unit), slopes, leak)
+        ctx.eights, tiling = eights, Tiling(128, 256, 128, 8, 4)
+        ctx.save_for_backward(x if whole else None, slopes, unit, n.columns, n.scale, hidden.columns, hidden.scale)
+        if not whole:
+            return product(hidden, down8.T, x.dtype, fast=True)
+        factor = hidden.scale * down8.scale
+        return matmul(hidden.rows, down8.columns, add_side, tiling, x, factor, out=torch.empty_like(x))
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        (up8, down8), (x, slopes, unit, *saved) = ctx.eights, ctx.saved_tensors
+        n_t, hidden_t = (Operand(rows, rows.T, scale) for rows, scale in (saved[:2], saved[2:]))
+        grad = to_fp8(d_out := d_out.contiguous(), gradient_scale(d_out))
+        scale = Scale(E5M2, 2 * E4M3_MAX.value * unit * down8.scale * grad.scale)
+        d_hidden = wide_product(grad, down8, times_side, scale, slopes)
+        d_x = product(d_hidden, up8.T, d_out.dtype)
+        if x is not None:
+            over_rows(around_norm_kernel, x, x, d_x, d_out, ctx.gain)
+        return d_x, product(d_hidden.T, n_t, ctx.dtype), product(hidden_t, grad.T, ctx.dtype), None, None, None, None
+
+
+# <<< shared: fp8 mlp
+
+
+# >>> shared: recording
+class Recording:
+    """A function's forward and backward pass as CUDA graphs. The backward one adds to the weights' `.grad`."""
+
+    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], pool: Any) -> None:
+        """Nothing runs yet, so the inputs' values do not matter. Recordings that share a `pool` must take turns."""
+        self.inputs, self.forward, self.backward = inputs, torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.forward, pool, capture_error_mode="thread_local"):  # NCCL's threads go on polling
+            out = function(*inputs)
+        self.out, self.d_out = out.detach(), torch.empty_like(out)
+        with torch.cuda.graph(self.backward, pool, capture_error_mode="thread_local"):
+            out.backward(self.d_out)
+
+
+class Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, *inputs: Tensor) -> Tensor:
+        ctx.recording = recording
+        for place, x in zip(recording.inputs, inputs, strict=True):
+            place.copy_(x)
+        recording.forward.replay()
+        return recording.out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        ctx.recording.d_out.copy_(d_out)
+        ctx.recording.backward.replay()
+        return None, *(x.grad for x in ctx.recording.inputs)
+
+
+# <<< shared: recording
+
+
 # >>> shared: embedding
 def embed_twin(table: Tensor, gates: Tensor | None, ids: Tensor, previous: Tensor, dtype: torch.dtype) -> Tensor:
     """Each id's row, plus its gate times the row of its `previous` id."""
@@ -1261,111 +1477,6 @@ class Embed(torch.autograd.Function):
 # Kernels. Each operation has a plain twin, which defines it and runs on a CPU, and a fused form for the GPU.
 # ======================================================================================================================
 
-# ---- FP8. A stored value is the real one over a scale. Hopper's casts saturate, so nothing is clamped.
-
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-
-
-class Scale(NamedTuple):
-    dtype: torch.dtype
-    value: Tensor
-    seen: Tensor | None = None  # gets the largest real magnitude, from which the next step's value follows
-
-
-class Scales(NamedTuple):
-    """Of one layer's operands. None leaves one in the activations' precision."""
-
-    normed: Scale | None = None
-    hidden: Scale | None = None
-    d_out: Scale | None = None
-    d_hidden: Scale | None = None
-    d_qkv: Scale | None = None
-
-
-class Operand(NamedTuple):
-    """A matrix and its transpose. An FP8 matmul sums only along memory, so in FP8 each is a tensor of its own."""
-
-    rows: Tensor
-    columns: Tensor
-    scale: Tensor | None
-
-    @property
-    def T(self) -> "Operand":
-        return Operand(self.columns, self.rows, self.scale)
-
-
-def empty_operand(like: Tensor, width: int, scale: Scale | None) -> Operand:
-    rows = like.new_empty(len(like), width, dtype=scale.dtype if scale else like.dtype)
-    return Operand(rows, rows.new_empty(width, len(like)), scale.value) if scale else Operand(rows, rows.T, None)
-
-
-def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
-    """A power of 2, so that the choice does not move the rounding of values that stay in range."""
-    return (largest.float().clamp(min=1e-20) / torch.finfo(dtype).max).log2().ceil().exp2()
-
-
-def fixed_scale(largest: float, dtype: torch.dtype, device: torch.device) -> Scale:
-    return Scale(dtype, scale_for(torch.full((), largest, device=device), dtype))
-
-
-@triton.jit
-def scaled(x: tl.tensor, scale: tl.tensor, seen: tl.tensor) -> tl.tensor:
-    if seen is not None:
-        tl.atomic_max(seen, tl.max(tl.abs(x)), sem="relaxed")
-    if scale is not None:
-        x *= 1 / tl.load(scale)
-    return x
-
-
-@triton.jit
-def quantise_kernel(
-    x: tl.tensor, rows: tl.tensor, columns: tl.tensor, scale: tl.tensor, seen: tl.tensor, height: tl.tensor,
-    width: tl.tensor,
-) -> None:  # fmt: skip
-    column = tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
-    row = tl.program_id(1) * 64 + tl.arange(0, 64)[:, None]
-    live = (row < height) & (column < width)
-    value = tl.load(x + row.to(tl.int64) * width + column, live, 0.0)
-    if scale is not None:
-        value = scaled(value.to(tl.float32), scale, seen)
-    if rows is not None:
-        value = value.to(rows.dtype.element_ty)
-        tl.store(rows + row.to(tl.int64) * width + column, value, live)
-    tl.store(columns + column.to(tl.int64) * height + row, value, live)
-
-
-def over_tiles(x: Tensor, *arguments: Tensor | None) -> None:
-    quantise_kernel[triton.cdiv(x.shape[1], 128), triton.cdiv(len(x), 64)](x.contiguous(), *arguments, *x.shape)
-
-
-def quantise(x: Tensor, scale: Scale | None) -> Operand:
-    if not scale:
-        return Operand(x, x.T, None)
-    over_tiles(x, *(operand := empty_operand(x, x.shape[1], scale)), scale.seen)
-    return operand
-
-
-def quantise_weights(weights: Tensor, fp8: bool) -> Operand:
-    if not fp8:
-        return quantise(weights, None)
-    largest = torch.linalg.vector_norm(weights, math.inf, dtype=torch.float32).clamp(min=1e-20)
-    return quantise(weights, Scale(E4M3, largest / torch.finfo(E4M3).max))
-
-
-def with_columns(operand: Operand) -> Operand:
-    """Completes an operand whose producer takes too few rows at a time to write its transpose."""
-    if operand.scale is not None:
-        over_tiles(operand.rows, None, operand.columns, None, None)
-    return operand
-
-
-def product(a: Operand, b: Operand, dtype: torch.dtype, fast: bool = False) -> Tensor:
-    """a @ b.T. Only forward products may take the coarser `fast` accumulation."""
-    if a.scale is None or b.scale is None:
-        return a.rows @ b.rows.T
-    return torch._scaled_mm(a.rows, b.rows.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=fast)
-
-
 # ---- Mix: a sum of [T, D] streams, each with a weight for each token, and its norm
 
 GATE_WINDOW = tl.constexpr(16)  # channels that the gates read
@@ -1407,7 +1518,7 @@ def mix_kernel(
         tl.store(z + at, total, live)
     if n is not None:
         unit = total * inverse_rms(total, D)
-        tl.store(n + at, scaled(unit, scale, None), live)
+        tl.store(n + at, scaled(unit, scale), live)
         if lead is not None:
             tl.store(lead + row[:, None] * GATE_WINDOW + column, unit, live & (column < GATE_WINDOW))
 
@@ -1429,14 +1540,6 @@ def mix_backward_kernel(
         tl.store(d_streams[i] + at, terms[i][0] * grad, live)
         if weights is not None:
             tl.store(d_weights + i * count + row, tl.sum(grad * terms[i][1], 1), row < count)
-
-
-def normed_operand(
-    weights: Tensor | None, streams: tuple, scale: Scale | None, z: Tensor | None = None, lead: Tensor | None = None
-) -> Operand:
-    n = empty_operand(streams[0], streams[0].shape[1], scale)
-    over_rows(mix_kernel, streams[0], streams, weights, z, n.rows, n.scale, lead)
-    return with_columns(n)
 
 
 def mix_backward(weights: Tensor | None, streams: Sequence[Tensor], d_z: Tensor | None, d_n: Tensor | None) -> tuple:
@@ -1529,7 +1632,7 @@ class Places(NamedTuple):
 
 
 def before_attention_twin(
-    places: Places, scales: Scales, qkv: Tensor, gates: Tensor, values: Tensor | None, weights: Tensor | None,
+    places: Places, fp8: bool, qkv: Tensor, gates: Tensor, values: Tensor | None, weights: Tensor | None,
     *streams: Tensor,
 ) -> tuple:  # fmt: skip
     """The streams' sum, if they have weights; q, k and v; and the logits of H output gates and H value gates."""
@@ -1586,13 +1689,12 @@ def heads_kernel(
 @triton.jit
 def heads_backward_kernel(
     qkv: tl.tensor, logits: tl.tensor, values: tl.tensor, turns: tl.tensor, shifted: tl.tensor, grads: tl.tuple,
-    d_logits: tl.tensor, d_values: tl.tensor, d_qkv: tl.tensor, scale: tl.tensor, seen: tl.tensor,
-    count: tl.tensor, H: tl.constexpr, SIZE: tl.constexpr,
+    d_logits: tl.tensor, d_values: tl.tensor, d_qkv: tl.tensor, scale: tl.tensor, count: tl.tensor, H: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """From the `grads` of q, k and v, writes that of the projection over `scale`."""
     D: tl.constexpr = H * SIZE
     row, channel, partner, live, own, other, stays, moves = head_tile(turns, shifted, count, SIZE)
-    largest = tl.zeros(live.shape, tl.float32)
     for head in range(H):
         first = row[:, None] * D + head * SIZE
         for part in tl.static_range(3):
@@ -1611,9 +1713,14 @@ def heads_backward_kernel(
                 d_gate = tl.sum(grad * tl.load(values + first + channel, live, 0.0), 1)
                 tl.store(d_logits + slot, 2 * half * (1 - half) * d_gate, row < count)
                 tl.store(d_values + first + channel, 2 * half[:, None] * grad, live)
-            tl.store(d_qkv + at, scaled(grad, scale, None), live)
-            largest = tl.maximum(largest, tl.abs(grad))
-    scaled(largest, None, seen)
+            tl.store(d_qkv + at, scaled(grad, scale), live)
+
+
+def with_columns(operand: Operand) -> Operand:
+    """Completes an operand whose producer takes too few rows at a time to write its transpose."""
+    if operand.scale is not None:
+        over_tiles(operand.rows, (None, operand.columns, None))
+    return operand
 
 
 class BeforeAttention(torch.autograd.Function):
@@ -1621,15 +1728,17 @@ class BeforeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, places: Places, scales: Scales, qkv: Tensor, gates: Tensor, values: Tensor | None,
+        ctx: Any, places: Places, fp8: bool, qkv: Tensor, gates: Tensor, values: Tensor | None,
         weights: Tensor | None, *streams: Tensor,
     ) -> tuple:  # fmt: skip
-        x, heads, matrix = streams[0], len(gates) // 2, quantise_weights(qkv, bool(scales.normed))
+        x, heads = streams[0], len(gates) // 2
+        matrix = weights_to_fp8(qkv[None])[0] if fp8 else Operand(qkv, qkv.T, None)
         z, lead = None if weights is None else torch.empty_like(x), x.new_empty(len(x), GATE_WINDOW.value)
-        n = normed_operand(weights, streams, scales.normed, z, lead)
-        raw, logits = product(n, matrix, x.dtype, fast=True).unflatten(1, (3, heads, -1)), lead @ gates.T
+        n = empty_operand(x, x.shape[1], bounded_scale(x.shape[1] ** 0.5, x) if fp8 else None)
+        over_rows(mix_kernel, x, streams, weights, z, n.rows, n.scale, lead)
+        raw, logits = product(with_columns(n), matrix, x.dtype, fast=True).unflatten(1, (3, heads, -1)), lead @ gates.T
         qk = raw.new_empty(raw[:, 0].shape), raw.new_empty(raw[:, 0].shape)
-        ctx.places, ctx.scale, ctx.sizes = places, scales.d_qkv, (len(x), heads, raw.shape[3])
+        ctx.places, ctx.fp8, ctx.sizes = places, fp8, (len(x), heads, raw.shape[3])
         heads_kernel[(triton.cdiv(len(x), HEAD_TOKENS.value),)](raw, logits, values, *places, qk, *ctx.sizes)
         ctx.save_for_backward(n.columns, n.scale, *matrix, raw, logits, values, lead, gates, weights, *streams)
         return z, *qk, raw[:, 2], logits
@@ -1638,10 +1747,10 @@ class BeforeAttention(torch.autograd.Function):
     def backward(ctx: Any, d_z: Tensor | None, d_q: Tensor, d_k: Tensor, d_v: Tensor, d_logits: Tensor) -> tuple:
         n_columns, n_scale, *saved = ctx.saved_tensors
         matrix, (raw, logits, values, lead, gates, weights, *streams) = Operand(*saved[:3]), saved[3:]
-        d_raw, d_logits = empty_operand(lead, raw[0].numel(), ctx.scale), d_logits.clone().contiguous()
+        scale = gradient_scale(d_v) if ctx.fp8 else None  # it has room for those of q and k
+        d_raw, d_logits = empty_operand(lead, raw[0].numel(), scale), d_logits.clone().contiguous()
         d_values, grads = None if values is None else torch.empty_like(values), map(Tensor.contiguous, (d_q, d_k, d_v))
-        written = d_raw.rows, d_raw.scale, ctx.scale.seen if ctx.scale else None
-        tensors = raw, logits, values, *ctx.places, tuple(grads), d_logits, d_values, *written
+        tensors = raw, logits, values, *ctx.places, tuple(grads), d_logits, d_values, d_raw.rows, d_raw.scale
         heads_backward_kernel[(triton.cdiv(len(raw), HEAD_TOKENS.value),)](*tensors, *ctx.sizes)
         d_n = product(with_columns(d_raw), matrix.T, raw.dtype)
         d_n[:, : GATE_WINDOW.value].addmm_(d_logits, gates)
@@ -1652,74 +1761,41 @@ class BeforeAttention(torch.autograd.Function):
 # ---- MLP: norm, squared ReLU between two matmuls, and the residual
 
 
-def mlp_twin(scales: Scales, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+def mlp_twin(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """Both matrices have a row for each hidden unit."""
     return torch.addmm(x, F.relu(rms_norm(x).to(x.dtype) @ up.T).square(), down)
 
 
 @triton.jit
-def activate(
-    x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor, factor: tl.tensor, scale: tl.tensor = None,
-    seen: tl.tensor = None,
-) -> tl.tensor:  # fmt: skip
-    positive = tl.maximum(x * tl.load(factor), 0.0, propagate_nan=tl.PropagateNan.ALL)
-    return scaled(positive * positive, scale, seen)
+def activate(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return x * tl.maximum(x, 0.0)
 
 
 @triton.jit
-def times_slope(
-    grad: tl.tensor, hidden: tl.tensor, row: tl.tensor, column: tl.tensor, factor: tl.tensor, scale: tl.tensor = None,
-    seen: tl.tensor = None,
-) -> tl.tensor:  # fmt: skip
-    return scaled(grad * (2 * tl.load(factor)) * tl.sqrt(hidden.load([row, column]).to(tl.float32)), scale, seen)
-
-
-@triton.jit
-def add_side(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    return x * tl.load(factor) + side.load([row, column])
-
-
-def joint_scale(a: Operand, b: Operand) -> Tensor:
-    return a.rows.new_ones((), dtype=torch.float32) if a.scale is None or b.scale is None else a.scale * b.scale
-
-
-def wide_product(
-    a: Operand, b: Operand, epilogue: Callable, like: Tensor, scale: Scale | None, side: Operand | None = None
-) -> Operand:
-    """A [T, hidden] product, which its epilogue writes as the next matmuls' operand."""
-    out, factor = empty_operand(like, len(b.rows), scale), joint_scale(a, b)
-    if side and side.scale is not None:
-        factor = factor * side.scale.sqrt()
-    tiling, numbers = Tiling(128, 128, 128 // a.rows.itemsize, 4, 3), (factor, *(scale[1:] if scale else ()))
-    places = {"out": out.rows, "flipped": out.columns if scale else None}
-    matmul(a.rows, b.rows, epilogue, tiling, side.rows if side else None, *numbers, **places)
-    return out
+def times_slope(grad: tl.tensor, hidden: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return 2 * grad * tl.sqrt(hidden.load([row, column]).to(tl.float32))
 
 
 class Mlp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, scales: Scales, x: Tensor, *matrices: Tensor) -> Tensor:
-        up, down = (quantise_weights(weights, bool(scales.normed)) for weights in matrices)
-        n, ctx.scales = normed_operand(None, (x,), scales.normed), scales
-        hidden, tiling = wide_product(n, up, activate, x, scales.hidden), Tiling(128, 256, 128 // n.rows.itemsize, 8, 4)
-        ctx.save_for_backward(x, n.columns, n.columns.T, n.scale, *up, *down, *hidden)
-        return matmul(
-            hidden.rows, down.columns, add_side, tiling, x, joint_scale(hidden, down), out=torch.empty_like(x)
-        )
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        over_rows(mix_kernel, x, (x,), None, None, n := torch.empty_like(x), None, None)
+        hidden = matmul(n, up, activate, Tiling(128, 128, 64, 4, 3))
+        ctx.save_for_backward(x, n, up, down, hidden)
+        return matmul(hidden, down.T, add_side, Tiling(128, 256, 64, 8, 4), x)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple:
-        x, *saved = ctx.saved_tensors
-        n_transposed, up, down, hidden = (Operand(*saved[first : first + 3]) for first in (0, 3, 6, 9))
-        grad = quantise(d_out, ctx.scales.d_out)
-        d_hidden = wide_product(grad, down, times_slope, x, ctx.scales.d_hidden, hidden)
-        _, d_x = mix_backward(None, [x], d_out, product(d_hidden, up.T, x.dtype))
-        return None, d_x, product(d_hidden.T, n_transposed, x.dtype), product(hidden.T, grad.T, x.dtype)
+        x, n, up, down, hidden = ctx.saved_tensors
+        d_hidden = matmul(d_out := d_out.contiguous(), down, times_slope, Tiling(128, 128, 64, 4, 3), hidden)
+        over_rows(around_norm_kernel, x, x, d_x := d_hidden @ up, d_out, 1.0)
+        return d_x, d_hidden.T @ n, hidden.T @ d_out
 
 
-# ---- Loss: soft cap, cross-entropy of the next three tokens and the logits' gradient in one pass
+# ---- Loss: soft cap, cross-entropy of the next three tokens, and the logits' gradient as the next matmuls' operand
 
 CAP, CAP_SHIFT, CAP_WIDTH = tl.constexpr(23.0), tl.constexpr(5.0), tl.constexpr(7.5)
+LOG2_E = tl.constexpr(math.log2(math.e))
 LARGEST_LOGIT_GRADIENT = 1.75 * CAP.value / CAP_WIDTH.value / 4  # the weights' sum times the cap's steepest slope
 
 
@@ -1736,60 +1812,65 @@ def row_losses_twin(logits: Tensor, targets: Tensor, later: tuple[float, float])
 
 
 @triton.jit
-def cap_share(logits: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.sigmoid((tl.load(logits, live, 0.0).to(tl.float32) + CAP_SHIFT) * (1 / CAP_WIDTH))
+def cap_share(logits: tl.tensor) -> tl.tensor:
+    root = tl.rsqrt(1 + tl.exp2(logits.to(tl.float32) * (-LOG2_E / CAP_WIDTH) - CAP_SHIFT * LOG2_E / CAP_WIDTH))
+    return root * root  # the sigmoid, in fewer instructions than with a division
 
 
 @triton.jit
 def row_losses_kernel(
-    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, grads: tl.tensor, scale: tl.tensor, second: tl.tensor,
-    third: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr,
+    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, shares: tl.tensor, second: tl.tensor, third: tl.tensor,
+    size: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The cap bounds the exponentials, so no maximum is needed. The second loop finds the row in the cache."""
+    """`shares` gets the targets' weights over the softmax's denominator. The cap makes a maximum needless."""
     row, sums = tl.program_id(0).to(tl.int64), tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, size, BLOCK):
+    for first in tl.range(0, size, BLOCK, num_stages=3):
         column = first + tl.arange(0, BLOCK)
-        sums += tl.where(column < size, tl.exp(cap_share(logits + row * size + column, column < size) * CAP), 0.0)
-    total = tl.sum(sums)
-    wanted: tl.tuple = ()
+        odds = tl.exp2(cap_share(tl.load(logits + row * size + column, column < size, 0.0)) * (CAP * LOG2_E))
+        sums += tl.where(column < size, odds, 0.0)
+    total, which = tl.sum(sums), tl.arange(0, 4)
+    target = tl.load(targets + 3 * row + which, which < 3, -1)
+    weight = tl.where(target < 0, 0.0, tl.where(which == 0, 1.0, tl.where(which == 1, second, third)))
+    loss = weight * (tl.log(total) - CAP * cap_share(tl.load(logits + row * size + target, target >= 0, 0.0)))
+    tl.store(losses + 2 * row, tl.sum(tl.where(which == 0, loss, 0.0)))
+    tl.store(losses + 2 * row + 1, tl.sum(tl.where(which > 0, loss, 0.0)))
+    tl.store(shares + row, tl.sum(weight) / total)
+
+
+@triton.jit
+def logit_gradient(
+    logits: tl.tensor, row: tl.tensor, column: tl.tensor, exists: tl.tensor, targets: tl.tensor, shares: tl.tensor,
+    second: tl.tensor, third: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    share = cap_share(logits)
+    grad = tl.exp2(share * (CAP * LOG2_E)) * tl.load(shares + row, exists, 0.0)[:, None]
     for i in tl.static_range(3):
-        target = tl.load(targets + 3 * row + i).to(tl.int32)
-        weight = tl.where(target >= 0, (1.0, second, third)[i], 0.0)
-        loss = weight * (tl.log(total) - cap_share(logits + row * size + target, target >= 0) * CAP)
-        wanted += ((target, weight, loss),)
-    tl.store(losses + 2 * row, wanted[0][2])
-    tl.store(losses + 2 * row + 1, wanted[1][2] + wanted[2][2])
-    for first in range(0, size, BLOCK):
-        column = first + tl.arange(0, BLOCK)
-        share = cap_share(logits + row * size + column, column < size)
-        grad = tl.exp(share * CAP) * ((wanted[0][1] + wanted[1][1] + wanted[2][1]) / total)
-        for i in tl.static_range(3):
-            grad = tl.where(column == wanted[i][0], grad - wanted[i][1], grad)
-        grad *= share * (1 - share) * (CAP / CAP_WIDTH)
-        tl.store(grads + row * size + column, scaled(grad, scale, None), column < size)
+        hit = column == tl.load(targets + 3 * row + i, exists, -1).to(tl.int32)[:, None]
+        grad = tl.where(hit, grad - (1.0, second, third)[i], grad)
+    return grad * (share - share * share) * (CAP / CAP_WIDTH)
 
 
 def row_losses(logits: Tensor, targets: Tensor, later: tuple[float, float], out: Operand | None = None) -> tuple:
-    losses = logits.new_empty(len(logits), 2, dtype=torch.float32)
-    grads, _, scale = out or empty_operand(logits, logits.shape[1], None)
-    row_losses_kernel[(len(logits),)](
-        logits, targets, losses, grads, scale, *later, logits.shape[1], 4096, num_warps=16
-    )
-    return losses, grads
+    """Writes the gradient to `out`, or else over the logits."""
+    (count, size), targets = logits.shape, targets.contiguous()
+    losses, shares = (logits.new_empty(count, width, dtype=torch.float32) for width in (2, 1))
+    row_losses_kernel[(count,)](logits, targets, losses, shares, *later, size, 2048, num_warps=8)
+    over_tiles(logits, out or (logits, None, None), logit_gradient, targets, shares, *later)
+    return losses, logits
 
 
 class Fp8Head:
     """As Head, for inputs with an RMS of 1."""
 
     def __init__(self, weight: Tensor, dtype: torch.dtype, row_losses: Callable) -> None:
-        self.table, self.row_losses = quantise_weights(weight, True), row_losses
-        self.normed = fixed_scale(weight.shape[1] ** 0.5, E4M3, weight.device)
-        self.d_logits = fixed_scale(LARGEST_LOGIT_GRADIENT, E5M2, weight.device)
+        (self.table,), self.row_losses = weights_to_fp8(weight[None]), row_losses
+        self.normed = bounded_scale(weight.shape[1] ** 0.5, weight)
+        self.d_logits = bounded_scale(LARGEST_LOGIT_GRADIENT, weight, E5M2)
 
     def __call__(self, x: Tensor, targets: Tensor, d_x: Tensor, d_weight: Tensor) -> Tensor:
-        n, d_logits = quantise(x, self.normed), empty_operand(x, len(d_weight), self.d_logits)
+        n, d_logits = to_fp8(x, self.normed), empty_operand(x, len(d_weight), self.d_logits)
         losses, _ = self.row_losses(product(n, self.table, x.dtype, fast=True), targets, out=d_logits)
-        d_x.copy_(product(with_columns(d_logits), self.table.T, x.dtype))
+        d_x.copy_(product(d_logits, self.table.T, x.dtype))
         d_weight += product(d_logits.T, n.T, torch.float32)
         return losses
 
@@ -1960,7 +2041,7 @@ class Layer(NamedTuple):
     down: Tensor
     gates: Tensor
     places: Places
-    scales: Scales
+    eights: tuple[Operand, Operand] | None  # the MLP's matrices, if the layer runs in FP8
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -1974,7 +2055,7 @@ class Model(nn.Module):
         super().__init__()
         L, D, H, window = shape.num_layers, shape.model_dim, shape.num_heads, GATE_WINDOW.value
         self.shape, self.ops, self.dtype, self.roles = shape, ops, dtype, Roles.of(L)
-        self.scales, self.recompute = [Scales()] * L, False
+        self.recompute = False
 
         def filled(value: float, *size: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
             return nn.Parameter(torch.full(size, value, dtype=dtype))
@@ -2004,23 +2085,26 @@ class Model(nn.Module):
             weights.uniform_(-bound, bound, generator=generator)
         self.head.normal_(std=0.005, generator=generator)
 
-    def layers(self, batch: Batch, sight: Sight) -> Iterator[Layer]:
-        """Made as they are needed: autograd then finishes a group's gradient as soon as it has passed the group."""
+    def places(self, batch: Batch, sight: Sight) -> Places:
         angles = batch.positions[:, None] * upload(sight.frequencies, self.one.device)
         cos, sin = (F.pad(x, (0, x.shape[1]), value=rest) for x, rest in ((angles.cos(), 1), (angles.sin(), 0)))
         turns = torch.cat([cos, cos, sin, -sin], 1).unflatten(1, (2, -1)).to(self.dtype)
-        shifted = F.pad(batch.previous >= 0, (0, 1))
-        places = Places(turns, torch.zeros_like(shifted)), Places(turns, shifted)
+        return Places(turns, F.pad(batch.previous >= 0, (0, 1)))
+
+    def layers(self, places: Places, segments: Segments, sight: Sight, fp8: bool) -> Iterator[Layer]:
+        """Made as they are needed: autograd then finishes a group's gradient as soon as it has passed the group."""
+        unshifted = places._replace(shifted=torch.zeros_like(places.shifted))
         gates = torch.cat([self.attention_gate, F.pad(self.value_gate, (0, 0, 0, 0, 0, 1))], 1).to(self.dtype)
-        each = enumerate(zip(self.qkv_scale, self.o_scale, gates, self.scales, strict=True))
+        each = enumerate(zip(self.qkv_scale, self.o_scale, gates, strict=True))
         for attention, mlp in zip(self.attention, self.mlp, strict=True):
             squares, wide = attention.split([3, 1] * (len(attention) // 4)), mlp.unbind()
+            eights = iter(weights_to_fp8(mlp) if fp8 else ())
             for qkv, o, up, down in zip(squares[::2], squares[1::2], wide[::2], wide[1::2], strict=True):
-                number, (qkv_scale, o_scale, gate, scales) = next(each)
-                long = number in self.roles.long
-                rest = batch.segments, sight.long if long else sight.short, sight.scale
+                number, (qkv_scale, o_scale, gate) = next(each)
+                long, pair = number in self.roles.long, (next(eights), next(eights)) if fp8 else None
+                rest = segments, sight.long if long else sight.short, sight.scale
                 qkv, o = qkv_scale * qkv.flatten(0, 1), o_scale * o.flatten(0, 1)
-                yield Layer(qkv, o, up, down, gate, places[long], scales, partial(self.attend, rest))
+                yield Layer(qkv, o, up, down, gate, places if long else unshifted, pair, partial(self.attend, rest))
 
     def attend(self, rest: tuple, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.ops.attend(q, k, v, *rest)
@@ -2052,10 +2136,14 @@ class Model(nn.Module):
 
     def heads(self, layer: Layer, values: Tensor | None, *operands: Tensor | None) -> tuple[Tensor, Tensor]:
         """The operands' sum, and the gated output of attention over its norm."""
-        z, *qkv, logits = self.ops.before_attention(
-            layer.places, layer.scales, layer.qkv, layer.gates, values, *operands
-        )
+        fp8 = bool(layer.eights)
+        z, *qkv, logits = self.ops.before_attention(layer.places, fp8, layer.qkv, layer.gates, values, *operands)
         return z, self.mix_by_head([(logits[:, : self.shape.num_heads].float().sigmoid(), layer.attend(*qkv))])
+
+    def plus_mlp(self, layer: Layer, x: Tensor) -> Tensor:
+        if layer.eights:
+            return Fp8Mlp.apply(x, layer.up, layer.down, layer.eights, 0.0, 1.0, True)
+        return self.ops.mlp(x, layer.up, layer.down)
 
     def block(self, layer: Layer, terms: Terms, anchor: Tensor | None, values: Tensor | None) -> Tensor:
         """z = the terms' sum; z += attention(N(z)), or of N(anchor) once there is one; z += mlp(N(z))."""
@@ -2063,7 +2151,7 @@ class Model(nn.Module):
             z, y = self.heads(layer, values, *self.operands(terms))
         else:
             z, (_, y) = self.mix(terms), self.heads(layer, values, None, anchor)
-        return self.ops.mlp(layer.scales, z.addmm_(y, layer.o.T), layer.up, layer.down)
+        return self.plus_mlp(layer, z.addmm_(y, layer.o.T))
 
     def last_block(self, layer: Layer, x: Tensor, x0: Tensor, bigram: Tensor, anchor: Tensor, table: Tensor) -> Tensor:
         """The first mixer gives every weight in it, for each token."""
@@ -2073,14 +2161,15 @@ class Model(nn.Module):
         attended = self.heads(layer, values, None, anchor)[1] @ layer.o.T  # its own value gates stay at 1
         kept = (c[8] * (1 + c[0]), x), (c[8] * c[1] + c[10], x0), (c[8] * c[2], anchor)
         x = self.mix([*kept, (c[9], attended), (c[11], bigram)])
-        return self.mix([(c[12] - c[13], x), (c[13], self.ops.mlp(layer.scales, x, layer.up, layer.down))])
+        return self.mix([(c[12] - c[13], x), (c[13], self.plus_mlp(layer, x))])
 
-    def forward(self, batch: Batch, tables: Mapping[str, Tensor], sight: Sight) -> Tensor:
-        """The normalised [T, D] input of the head."""
-        roles, rows, layers = self.roles, self.embed(batch, tables), self.layers(batch, sight)
-        run: Callable = (
-            partial(checkpoint, use_reentrant=False) if self.recompute else lambda block, *inputs: block(*inputs)
-        )
+    def forward(self, batch: Batch, tables: Mapping[str, Tensor], sight: Sight, fp8: bool = False) -> Tensor:
+        """The normalised [T, D] input of the head. `fp8` is for the blocks."""
+        return self.trunk(self.embed(batch, tables), self.layers(self.places(batch, sight), batch.segments, sight, fp8))
+
+    def trunk(self, rows: Mapping[str, Tensor], layers: Iterator[Layer]) -> Tensor:
+        roles = self.roles
+        run: Callable = partial(checkpoint, use_reentrant=False) if self.recompute else lambda f, *inputs: f(*inputs)
         x = x0 = rows["embedding"]
         added = list(
             self.ops.spread(torch.cat([self.embed_mix, self.bigram_mix], 1), x0, rows["second"], rows["bigram"])
@@ -2551,31 +2640,12 @@ class TailAverages:
             self.weights[name] *= norm / self.weights[name].norm(dim=(2, 3), keepdim=True).clamp(min=1e-20)
 
 
-class DelayedScales:
-    """The FP8 scales of the blocks' operands. Each follows from the largest value on any rank in the last step."""
+SHORT_PASS = 32768  # tokens
 
-    FORMATS = E4M3, E5M2, E5M2, E5M2  # in the order of Scales, after the normed input, which is bounded
-    HEADROOM = 1.8, 64, 64, 64
 
-    def __init__(self, shape: Shape, world: World) -> None:
-        # [site, layer, 4]: only each first number counts, and the others keep it aligned to 16 bytes
-        self.world, self.seen = world, torch.full((4, shape.num_layers, 4), 1.0, device=world.device)
-        self.values, normed = torch.ones_like(self.seen), fixed_scale(shape.model_dim**0.5, E4M3, world.device)
-        self.seen[0] = 16  # a guess for the first step, as is 1 for the gradients
-        self.adopt()
-        sites = zip(self.values[..., 0].T, self.seen[..., 0].T, strict=True)
-        self.layers = [Scales(normed, *map(Scale, self.FORMATS, values, seen)) for values, seen in sites]
-
-    def update(self, finite: Tensor) -> None:
-        if self.world.linked:
-            dist.all_reduce(self.seen, dist.ReduceOp.MAX)
-        self.seen.masked_fill_(~finite | ~self.seen.isfinite(), 0)
-        self.adopt()
-
-    def adopt(self) -> None:
-        for values, seen, dtype, headroom in zip(self.values, self.seen, self.FORMATS, self.HEADROOM, strict=True):
-            values.copy_(torch.where(seen > 0, scale_for(headroom * seen, dtype), values))
-        self.seen.zero_()
+def most_segments(tokens: int) -> int:
+    """That a recorded pass has room for. FineWeb's average about 700 tokens."""
+    return 16 + tokens // 256
 
 
 class Trainer:
@@ -2597,9 +2667,53 @@ class Trainer:
         small = {name: x for name, x in self.model.named_parameters() if name in RATES and name != "head"}
         self.flat = flat_gradients(list(small.values()))
         self.small = {name: Adam(name, x) for name, x in small.items()}
-        self.tail, self.scales = TailAverages(cfg, self.muons, self.tables), DelayedScales(cfg, world)
+        self.tail = TailAverages(cfg, self.muons, self.tables)
         self.fp8 = cfg.fp8 and run.ops.row_losses is row_losses
         self.fp8_blocks = cfg.fp8_blocks and self.fp8
+        self.stacks = [stack for muon in self.muons.values() for stack in muon.stacks]
+        self.recordings: dict[tuple[int, int], Recording] = {}  # by the tokens of a pass, and the long window
+
+    def record(self) -> None:
+        """Records the trunk for each stage whose pass is so short that the GPU would wait for the launches."""
+        cfg, run = self.run.cfg, self.run
+        if run.ops.mlp is mlp_twin or run.ops.attend is attend_sdpa or not run.world.gpu:
+            return
+        pool = torch.cuda.graph_pool_handle()
+        for stage in reversed(range(len(STAGES))):  # the largest first, so that the others fit in its memory
+            moment = schedule(cfg, 0, 0)._replace(sight=sight_at(cfg, stage))
+            length = cfg.train_batch_tokens * STAGES[stage].quarters // 4 // cfg.batch_rows
+            tokens = length * self.rows_together(length, moment, len(run.world.share(range(cfg.batch_rows))))
+            if tokens <= min(SHORT_PASS, run.micro_tokens) and (tokens, moment.sight.long) not in self.recordings:
+                self.recordings[tokens, moment.sight.long] = self.recording(tokens, moment.sight, pool)
+
+    def recording(self, tokens: int, sight: Sight, pool: Any) -> Recording:
+        model, longest = self.model, min(tokens, self.run.cfg.train_seq_len)
+
+        def trunk(bounds: Tensor, turns: Tensor, shifted: Tensor, *rows: Tensor) -> Tensor:
+            layers = model.layers(Places(turns, shifted), Segments([longest], bounds), sight, self.fp8_blocks)
+            return model.trunk(dict(zip(self.sizes, rows, strict=True)), layers)
+
+        batch = self.run.pack([np.zeros(tokens + 1, np.uint16)])
+        rows = [model.head.new_empty(tokens, model.shape.model_dim).requires_grad_() for _ in self.sizes]
+        bounds = batch.segments.bounds.new_empty(most_segments(tokens) + 1)
+        return Recording(trunk, [bounds, *model.places(batch, sight), *rows], pool)
+
+    def rows_together(self, length: int, moment: Moment, rows: int) -> int:
+        """In one pass. With sampled classes each row has its own."""
+        return 1 if moment.class_share < 1 else min(rows, max(1, self.run.micro_tokens // length))
+
+    def hidden(self, batch: Batch, tables: Mapping[str, Tensor], sight: Sight) -> tuple[Tensor, bool]:
+        """The head's input, and whether a recording gave it."""
+        model, tokens = self.model, len(batch.inputs)
+        self.recordings = {key: recording for key, recording in self.recordings.items() if key[1] >= sight.long}
+        recording, spare = (
+            self.recordings.get((tokens, sight.long)),
+            most_segments(tokens) - len(batch.segments.lengths),
+        )
+        if not recording or spare < 0:
+            return model(batch, tables, sight, self.fp8_blocks), False
+        bounds = F.pad(batch.segments.bounds, (0, spare), value=tokens)
+        return Replay.apply(recording, bounds, *model.places(batch, sight), *model.embed(batch, tables).values()), True
 
     def table(self, name: str) -> Adam:
         return self.tables["head" if name == "embedding" and not self.untied else name]
@@ -2629,11 +2743,10 @@ class Trainer:
     ) -> tuple[Tensor, float]:
         """The passes over this rank's rows. Returns their summed next-token loss, and their FLOPs."""
         run, model, length = self.run, self.model, len(rows[0]) - 1
-        together = 1 if moment.class_share < 1 else max(1, run.micro_tokens // length)
+        together = self.rows_together(length, moment, len(rows))
         model.recompute, loss, flops = length > run.micro_tokens, torch.zeros_like(model.one), 0.0
-        model.scales = self.scales.layers if self.fp8_blocks else [Scales()] * run.cfg.num_layers
         for first in range(0, len(rows), together):
-            for stack in (stack for muon in self.muons.values() for stack in muon.stacks):
+            for stack in self.stacks:
                 stack.final_pass = first + together >= len(rows)
             self.head.final_pass, head = first + together >= len(rows) and step % 2 == 1, model.head
             if moment.class_share < 1:
@@ -2643,12 +2756,14 @@ class Trainer:
                 )
                 slots = slots._replace(classes=places)
             batch = run.pack(rows[first : first + together], slots)
-            hidden = model(batch, tables, moment.sight)
+            hidden, replayed = self.hidden(batch, tables, moment.sight)
             weights = head if slots.classes is None else head.index_select(0, upload(classes, head.device))
             total, losses = model.losses(hidden, weights, batch.targets, moment.later, self.fp8)
             total.backward()
+            for stack in self.stacks if replayed else ():  # a replay runs no hooks
+                stack.scatter()
             loss, flops = loss + losses.sum(), flops + model.flops(batch.segments.lengths, moment.sight, len(weights))
-        model.scales, model.recompute = [Scales()] * run.cfg.num_layers, False
+        model.recompute = False
         return loss, flops
 
     @torch.no_grad()
@@ -2676,8 +2791,6 @@ class Trainer:
         else:
             self.flat.masked_fill_(~finite, 0)
             self.head.all_grads.masked_fill_(~finite, 0)
-        if self.fp8_blocks:
-            self.scales.update(finite)
         if moment.averaging:
             self.tail.add(self.averaged)
             self.averaged += 1
@@ -2716,7 +2829,7 @@ class Trainer:
         layouts |= {name: (1, len(muon.stacks[0].weights)) for name, muon in self.muons.items()}
         owners: dict[str, Adam | NorMuon] = {**self.tables, **self.muons, **self.small}
         tensors = {(kind, name): x for name, owner in owners.items() for kind, x in owner.state().items()}
-        for (kind, name), x in (tensors | self.tail.averages | {("scales", "fp8"): self.scales.values}).items():
+        for (kind, name), x in (tensors | self.tail.averages).items():
             dim, length = layouts.get(name, (None, 0))
             yield f"{kind}.{name}", x, dim, length
 
@@ -3014,6 +3127,7 @@ def train(cfg: Settings, world: World, tokenizer: Tokenizer | None, started: flo
     run = start_run(cfg, world, vocabulary.bos_id)
     warm_up(run, shards)
     training = Training(trainer := Trainer(run, shards), validation, make_mask)
+    trainer.record()
     run.log(f"train_shards:{len(shards)} val_tokens:{len(validation) - 1}")
     run.log(f"compile_and_warmup_time:{time.perf_counter() - started:.1f}s")
     if cfg.val_loss_every and training.step == 0:

@@ -12,6 +12,9 @@ HOPPER = not INTERPRETED and torch.cuda.is_available() and torch.cuda.get_device
 DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if HOPPER else (torch.device("cpu"), torch.float32)
 # Relative distance from the twin in fp32. bf16 rounds each value by up to 0.004, and an operation rounds a few times.
 CLOSE = 0.01 if HOPPER else 1e-4
+# An e4m3 number is off by up to 1/16 and an e5m2 one by 1/8, on average by less than half of that. A gradient of the
+# MLP passes through two of the coarser roundings and about five of the finer.
+CLOSE_FP8 = 0.15
 runs_kernels = pytest.mark.skipif(not (HOPPER or INTERPRETED), reason="needs a Hopper GPU")
 needs_gpu = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from kernel_checks import (
     CLOSE,
+    CLOSE_FP8,
     DEVICE,
     DTYPE,
     HOPPER,
@@ -179,6 +180,20 @@ def test_model(looped):
 
 
 @runs_kernels
+def test_model_in_fp8():
+    results = []
+    for ops, dtype in (golf.Ops(), torch.float32), (golf.FUSED._replace(fp8_mlp=golf.Fp8Mlp.apply), DTYPE):
+        model, generator = golf.Model(SMALL, ops, dtype).to(DEVICE), torch.Generator(DEVICE).manual_seed(0)
+        model.initialise()
+        model.down.data.normal_(std=0.02, generator=generator)
+        model.mlp_scale.data.uniform_(0.5, 1.5, generator=generator)
+        loss, losses = model.loss(batch_of([70, 2, 21]), fp8=bool(ops.fp8_mlp))
+        results.append([losses, *torch.autograd.grad(loss, [model.up, model.down, model.mlp_scale, model.embedding])])
+    found = [distance(x, exact) for exact, x in zip(*results, strict=True)]
+    assert max(found) < CLOSE_FP8 and min(found[1:4]) > 0.02, found  # more than bf16 would explain
+
+
+@runs_kernels
 def test_adapter_gradients():
     cfg, world = replace(SMALL, num_loops=0), SimpleNamespace(device=DEVICE)
     tokens, documents = np.random.default_rng(0).integers(2, 50, 200), np.array([[0, 90], [100, 70]])
@@ -196,9 +211,10 @@ def test_adapter_gradients():
 
 
 @needs_gpu
-def test_a_step_neither_waits_for_the_gpu_nor_compiles(monkeypatch):
+@pytest.mark.parametrize("fp8_mlp", [None, golf.Fp8Mlp.apply], ids=["bf16", "fp8"])
+def test_a_step_neither_waits_for_the_gpu_nor_compiles(monkeypatch, fp8_mlp):
     cfg = replace(SMALL, max_wallclock_seconds=60.0, gptq_calibration_batches=1)
-    run = golf.Run(cfg, golf.World(), print, SimpleNamespace(bos_id=1), golf.FUSED, 700)
+    run = golf.Run(cfg, golf.World(), print, SimpleNamespace(bos_id=1), golf.FUSED._replace(fp8_mlp=fp8_mlp), 700)
     rows = golf.Rows([np.random.default_rng(0).integers(1, 50, 100_000).astype(np.uint16)], 256)
     trainer = golf.Trainer(run, rows)
     golf.warm_up(trainer)

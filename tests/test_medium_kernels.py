@@ -9,6 +9,7 @@ import pytest
 import torch
 from kernel_checks import (
     CLOSE,
+    CLOSE_FP8,
     DEVICE,
     DTYPE,
     HOPPER,
@@ -22,37 +23,9 @@ from kernel_checks import (
 )
 
 import train_gpt_medium as medium
-from train_gpt_medium import E4M3, E5M2, FUSED, Scales
+from train_gpt_medium import FUSED
 
 TWINS = medium.Ops()
-# An e4m3 number is off by up to 1/16 and an e5m2 one by 1/8, on average by less than half of that. A gradient of the
-# MLP passes through two of the coarser roundings and about five of the finer.
-CLOSE_FP8 = 0.15
-
-
-def fp8_scales(width):
-    def scale(largest, dtype):
-        return medium.fixed_scale(largest, dtype, DEVICE)._replace(seen=torch.zeros((), device=DEVICE))
-
-    return Scales(scale(width**0.5, E4M3), scale(60.0, E4M3), *(scale(1000.0, E5M2) for _ in range(3)))
-
-
-@runs_kernels
-@pytest.mark.parametrize(("dtype", "step"), [(E4M3, 1 / 8), (E5M2, 1 / 4)])
-@pytest.mark.parametrize("size", [(16, 16), (80, 144)])
-def test_quantise(dtype, step, size):
-    x, scale = random(*size), medium.fixed_scale(8.0, dtype, DEVICE)._replace(seen=torch.zeros((), device=DEVICE))
-    rows, columns, value = medium.quantise(x, scale)
-    torch.testing.assert_close(rows.float() * value, x.float(), rtol=step, atol=value.item() * torch.finfo(dtype).tiny)
-    assert torch.equal(columns.float(), rows.float().T) and columns.is_contiguous()
-    assert scale.seen == x.abs().max()
-
-
-@needs_gpu
-@pytest.mark.parametrize("dtype", [E4M3, E5M2])
-def test_values_past_the_scale_saturate(dtype):
-    scale = medium.fixed_scale(1.0, dtype, DEVICE)
-    assert (medium.quantise(random(16, 16).abs() + 100, scale).rows.float() == torch.finfo(dtype).max).all()
 
 
 @runs_kernels
@@ -84,12 +57,12 @@ def places_of(count, size, shift):
     return medium.Places(turns.unflatten(1, (2, size)).to(DTYPE), shifted)
 
 
-def compare_before_attention(count, heads, size, shift, values, streams, scales, close):
+def compare_before_attention(count, heads, size, shift, values, streams, fp8, close):
     width, places = heads * size, places_of(count, size, shift)
 
     def call(function, qkv, gates, *rest):
         table, rest = (rest[0], rest[1:]) if values else (None, rest)
-        *results, logits = function(places, scales, qkv, gates, table, *[None] * (streams == 1), *rest)
+        *results, logits = function(places, fp8, qkv, gates, table, *[None] * (streams == 1), *rest)
         return *results, logits[:, :heads]
 
     inputs = [random(3 * width, width, scale=width**-0.5), random(2 * heads, 16, scale=0.3)]
@@ -102,33 +75,20 @@ def compare_before_attention(count, heads, size, shift, values, streams, scales,
 @pytest.mark.parametrize(("count", "heads", "size"), [(5, 2, 8), (70, 2, 24), *[(4099, 8, 128)] * HOPPER])
 @pytest.mark.parametrize(("shift", "values", "streams"), [(True, True, 2), (False, False, 3), (True, True, 1)])
 def test_before_attention(count, heads, size, shift, values, streams):
-    compare_before_attention(count, heads, size, shift, values, streams, Scales(), CLOSE)
+    compare_before_attention(count, heads, size, shift, values, streams, False, CLOSE)
 
 
 @runs_kernels
 @pytest.mark.parametrize(("count", "heads", "size"), [(80, 2, 24), *[(4112, 8, 128)] * HOPPER])
 def test_before_attention_in_fp8(count, heads, size):
-    compare_before_attention(count, heads, size, True, True, 2, scales := fp8_scales(heads * size), CLOSE_FP8)
-    assert scales.d_qkv.seen > 1
-
-
-def mlp_inputs(count, width, hidden):
-    return random(count, width), random(hidden, width, scale=width**-0.5), random(hidden, width, scale=hidden**-0.5)
+    compare_before_attention(count, heads, size, True, True, 2, True, CLOSE_FP8)
 
 
 @runs_kernels
 @pytest.mark.parametrize(("count", "width"), SIZES)
 def test_mlp(count, width):
-    compare(partial(FUSED.mlp, Scales()), partial(TWINS.mlp, Scales()), mlp_inputs(count, width, 3 * width))
-
-
-@runs_kernels
-@pytest.mark.parametrize(("count", "width"), [(144, 48), *[(4112, 1024)] * HOPPER])
-def test_mlp_in_fp8(count, width):
-    scales, (x, up, down) = fp8_scales(width), mlp_inputs(count, width, 3 * width)
-    compare(partial(FUSED.mlp, scales), partial(TWINS.mlp, scales), (x, up, down), CLOSE_FP8)
-    largest = (medium.rms_norm(x) @ up.float().T).max().item() ** 2
-    assert scales.hidden.seen.item() == pytest.approx(largest, rel=CLOSE_FP8) and scales.d_hidden.seen > 1
+    up, down = (random(3 * width, width, scale=size**-0.5) for size in (width, 3 * width))
+    compare(FUSED.mlp, TWINS.mlp, (random(count, width), up, down))
 
 
 def three_targets(count, size):
@@ -142,7 +102,7 @@ def three_targets(count, size):
 @pytest.mark.parametrize("later", [(0.0, 0.0), (0.5, 0.25)])
 def test_row_losses(size, later):
     logits, targets = random(9, size, scale=10), three_targets(9, size)
-    losses, grad = FUSED.row_losses(logits, targets, later)
+    losses, grad = FUSED.row_losses(logits.clone(), targets, later)
     twin_losses, twin_grad = TWINS.row_losses(logits.float(), targets, later)
     assert distance(losses, twin_losses) < 1e-5 and distance(grad, twin_grad) < CLOSE
 
@@ -238,9 +198,8 @@ def test_steps_in_fp8_follow_those_without():
     for ops in (TWINS, FUSED):
         run = small_run(ops, DTYPE, fp8_blocks=True, num_layers=4, batch_rows=1, train_batch_tokens=64, iterations=4)
         trainer = medium.Trainer(run, repeating_text())
-        first = trainer.scales.values.clone()
         losses[ops] = [trainer.step(step, medium.schedule(run.cfg, step)).readback.read()[0] for step in range(4)]
-        assert torch.equal(trainer.scales.values, first) == (ops is TWINS)
+        assert trainer.fp8_blocks == (ops is FUSED)
     fall = losses[TWINS][0] - losses[TWINS][-1]
     assert fall > 0.01 and losses[FUSED] == pytest.approx(losses[TWINS], abs=CLOSE_FP8 * fall)
 
@@ -252,6 +211,7 @@ def test_no_step_of_the_schedule_waits_for_the_gpu_or_compiles(monkeypatch, fp8_
     run = small_run(FUSED._replace(attend=medium.library_attention("torch")), DTYPE, vocab_size=1000, **options)
     medium.warm_up(run, repeating_text())
     trainer = medium.Trainer(run, repeating_text())
+    trainer.record()
     monkeypatch.setattr(medium.triton.knobs.runtime, "jit_cache_hook", lambda **about: pytest.fail(about["repr"]))
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -259,3 +219,36 @@ def test_no_step_of_the_schedule_waits_for_the_gpu_or_compiles(monkeypatch, fp8_
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert queued[-1].readback.read()[0] < queued[0].readback.read()[0]
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["flash3", "torch"])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_replayed_pass_has_the_gradients_of_a_launched_one(monkeypatch, name, fp8):
+    if name == "flash3" and not find_spec("flash_attn_interface"):
+        pytest.skip("needs FlashAttention 3")
+    options = {"model_dim": 128, "batch_rows": 2, "train_batch_tokens": 1024, "fp8": fp8, "fp8_blocks": fp8}
+    run = small_run(FUSED._replace(attend=medium.library_attention(name)), DTYPE, **options)
+    medium.warm_up(run, shards := [np.random.default_rng(0).integers(1, 100, 50000).astype(np.uint16)])
+    trainer, replays, replay = medium.Trainer(run, shards), [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    trainer.record()
+
+    def gradients(rows, moment):
+        trainer.model.zero_grad(set_to_none=False)
+        tables, slots = trainer.fetch(trainer.routes(rows))
+        loss, _ = trainer.accumulate(0, moment, rows, tables, slots)
+        return {"loss": loss} | {
+            name: x.grad.clone() for name, x in (*trainer.model.named_parameters(), *tables.items())
+        }
+
+    for step, stage in enumerate((0, 0, 1, 1, 11)):
+        moment = medium.schedule(run.cfg, 0, (stage + 0.5) / 12)
+        for x in trainer.model.parameters():
+            x.data += 0.02 * torch.randn_like(x)
+        rows = trainer.documents.rows(run.world, 2, moment.tokens // 2)
+        replayed = gradients(rows, moment)
+        with monkeypatch.context() as patch:
+            patch.setattr(trainer, "recordings", {})
+            found = {name: distance(replayed[name], x.float()) for name, x in gradients(rows, moment).items()}
+        assert len(replays) == 2 * (step + 1) and all(value < CLOSE for value in found.values()), found

@@ -123,6 +123,7 @@ def bench_medium(bench: Bench, cfg: Any) -> Callable[[], None]:
     shards = [synthetic_tokens(4 * max(cfg.train_batch_tokens, 2**17), cfg.vocab_size, median=400)]
     medium.warm_up(run, shards)
     trainer = medium.Trainer(run, shards)
+    trainer.record()
     bench.started()
 
     def two_steps(moment: Any, flops: list[float]) -> None:  # Adam takes every second one
@@ -132,7 +133,7 @@ def bench_medium(bench: Bench, cfg: Any) -> Callable[[], None]:
         rows = trainer.documents.rows(world, world.size, moment.tokens // cfg.batch_rows)
         trainer.accumulate(0, moment, rows, *trainer.fetch(trainer.routes(rows)))
 
-    for stage in bench.options.stages:
+    for stage in sorted(bench.options.stages):
         moment = medium.schedule(cfg, 0, (stage + 0.5) / len(medium.STAGES))
         flops: list[float] = []
         step = bench.time(partial(two_steps, moment, flops)) / 2
