@@ -217,6 +217,7 @@ class Recipe(Shape):
     adam_eps: float = setting(1e-8, "AdamW's epsilon", low=1e-30)
     grad_clip_norm: float = setting(0.3, "largest norm of the averaged gradient; 0 is no limit")
     ema_decay: float = setting(0.9965, "decay of the exported average, in a run of FULL_RUN_STEPS", high=1)
+    fp8: bool = setting(True, "train the MLPs in FP8, on a GPU that has it")
     full_run_steps: int = setting(4900, "shorter runs shrink the momentum ramp and the average's horizon", low=1)
 
 
@@ -230,7 +231,6 @@ class Settings(Recipe, Launch):
     val_loss_every: int = setting(0, "steps between validations; 0 is only at the end")
     val_batch_tokens: int = setting(524288, "tokens in BATCH_ROWS rows of plain validation", low=1)
     eval_seq_len: int = setting(2048, "longest attention segment in plain validation and samples", low=1)
-    fp8: bool = setting(False, "train the MLPs in FP8, on a GPU that has it")
     attention: str = setting("auto", "back end", choices=("auto", "triton", "flash3", "torch", "sdpa"))
     prequant_only: bool = setting(False, "stop before the export")
     max_artifact_bytes: int = setting(16_000_000, "cap on this script plus the compressed model", low=1)
@@ -1353,6 +1353,18 @@ def over_rows(kernel: Any, like: Tensor, *arguments: Any, programs: int | None =
     kernel[(programs or triton.cdiv(count, rows),)](*arguments, count, rows, width, num_warps=warps)
 
 
+@triton.jit(do_not_specialize=["count"])
+def norm_backward_kernel(
+    n: tl.tensor, scales: tl.tensor, d_n: tl.tensor, d_later: tl.tensor, d_x: tl.tensor, rms: tl.tensor,
+    count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    """For the norm x * scales, which `n` holds at this `rms`. Adds the gradient of x's later uses, if there is one."""
+    row, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
+    unit, grad = tl.load(n + at, live, 0.0).to(tl.float32) / rms, tl.load(d_n + at, live, 0.0).to(tl.float32)
+    later = 0.0 if d_later is None else tl.load(d_later + at, live, 0.0)
+    tl.store(d_x + at, later + through_norm(grad, unit, tl.load(scales + row, row < count, 0.0)[:, None], D), live)
+
+
 # <<< shared: row kernels
 
 
@@ -1406,7 +1418,7 @@ def cast_kernel(
     x: tl.tensor, rows: tl.tensor, columns: tl.tensor, scale: tl.tensor, numbers: tl.tuple, height: tl.tensor,
     padded: tl.tensor, width: tl.tensor, TILE: tl.constexpr, FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes four neighbouring rows apart, so that a thread has whole words of the transpose, from casts of their own."""
+    """Takes four neighbouring rows apart, so a thread has whole words of the transpose, from casts of their own."""
     column = tl.program_id(0) * TILE[1] + tl.arange(0, TILE[1])[None, :]
     row = tl.program_id(1) * TILE[0] + 4 * tl.arange(0, TILE[0] // 4)
     at, inside = row[:, None].to(tl.int64) * width + column, column < width
@@ -1428,16 +1440,45 @@ def cast_kernel(
         tl.store(columns + column.T.to(tl.int64) * padded + place, transposed, (place < padded) & inside.T)
 
 
-def over_tiles(x: Tensor, out: tuple, first: Any = None, *numbers: Any, tile: tuple[int, int] = (64, 128)) -> None:
+def over_tiles(x: Tensor, out: tuple, first: Any = None, *numbers: Any, tile: tuple[int, int] = (128, 64)) -> None:
     """Writes `first(tile of x, row, column, whether the row exists, *numbers)` to those parts of an operand given."""
     grid, sizes = (triton.cdiv(x.shape[1], tile[1]), triton.cdiv(len(x), tile[0])), (len(x), len(x) + -len(x) % 16)
     arguments = x.contiguous(), *out, numbers, *sizes, x.shape[1], tl.constexpr(tile), first
-    cast_kernel[grid](*arguments, num_warps=min(16, math.prod(tile) // 2048))
+    cast_kernel[grid](*arguments, num_warps=min(16, triton.cdiv(math.prod(tile), 2048)))
 
 
-def to_fp8(x: Tensor, scale: Scale, *first: Any, **options: Any) -> Operand:
-    over_tiles(x, operand := empty_operand(x, x.shape[1], scale), *first, **options)
+def to_fp8(x: Tensor, scale: Scale) -> Operand:
+    over_tiles(x, operand := empty_operand(x, x.shape[1], scale))
     return operand
+
+
+@triton.jit
+def normalise(
+    x: tl.tensor, row: tl.tensor, column: tl.tensor, exists: tl.tensor, scales: tl.tensor, gain: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    scale = gain * inverse_rms(x, width)
+    tl.store(scales + row[:, None], scale, exists[:, None])
+    return x * scale
+
+
+def whole_rows(x: Tensor) -> tuple[int, int]:
+    return 32, triton.next_power_of_2(x.shape[1])
+
+
+def normed_operand(x: Tensor, fp8: bool, gain: float = 1.0) -> tuple[Operand, Tensor]:
+    """`gain` times the RMS norm, and the factor that each row got."""
+    n = empty_operand(x, width := x.shape[1], bounded_scale(gain * width**0.5, x) if fp8 else None)
+    scales = x.new_empty(len(x), dtype=torch.float32)
+    over_tiles(x, n if fp8 else (n.rows, None, None), normalise, scales, gain, width, tile=whole_rows(x))
+    return n, scales
+
+
+def before_norm(n: Operand, scales: Tensor, d_n: Tensor, d_later: Tensor, gain: float = 1.0) -> Tensor:
+    """Turns the gradient of a `normed_operand` into that of its input, in place."""
+    rms = gain if n.scale is None else E4M3_MAX.value / d_n.shape[1] ** 0.5
+    over_rows(norm_backward_kernel, d_n, n.rows, scales, d_n, d_later.contiguous(), d_n, rms)
+    return d_n
 
 
 def weights_to_fp8(stack: Tensor) -> list[Operand]:
@@ -1449,23 +1490,23 @@ def weights_to_fp8(stack: Tensor) -> list[Operand]:
 
 
 def product(a: Operand, b: Operand, dtype: torch.dtype, fast: bool = False) -> Tensor:
-    """a @ b.T. `fast` accumulation is coarser, and only for short sums."""
+    """a @ b.T. `fast` accumulation is coarser: for sums over a width, not over tokens or the vocabulary."""
     if a.scale is None:
         return a.rows @ b.rows.T
     return torch._scaled_mm(a.rows, b.rows.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=fast)
+
+
+def wide_product(a: Operand, b: Operand, scale: Scale | None, *epilogue: Any) -> Operand:
+    """a @ b.T as the next matmuls' operand. The other arguments are those of `matmul`."""
+    out = empty_operand(a.rows, len(b.rows), scale)
+    matmul(a.rows, b.rows, *epilogue, out=out.rows, flipped=out.columns if scale else None)
+    return out
 
 
 # <<< shared: fp8 operands
 
 
 # >>> shared: fp8 mlp
-@triton.jit
-def normalise(
-    x: tl.tensor, row: tl.tensor, column: tl.tensor, exists: tl.tensor, gain: tl.tensor, width: tl.tensor
-) -> tl.tensor:
-    return x * (gain * inverse_rms(x, width))
-
-
 @triton.jit
 def activate_fp8(x: tl.tensor, slopes: tl.tensor, row: tl.tensor, column: tl.tensor, leak: tl.tensor) -> tl.tensor:
     """Both operands' rows are at most E4M3_MAX long, so the result never saturates. Stores half of its slope."""
@@ -1485,24 +1526,6 @@ def add_side(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor, f
     return (x if factor is None else x * tl.load(factor)) + side.load([row, column])
 
 
-@triton.jit(do_not_specialize=["count"])
-def around_norm_kernel(
-    x: tl.tensor, d_n: tl.tensor, d_out: tl.tensor, gain: tl.tensor, count: tl.tensor, ROWS: tl.constexpr,
-    D: tl.constexpr,
-) -> None:  # fmt: skip
-    """For out = x + f(n) and n = gain N(x), overwrites the gradient of n with that of x."""
-    _, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
-    value, grad = tl.load(x + at, live, 0.0).to(tl.float32), tl.load(d_n + at, live, 0.0).to(tl.float32)
-    scale = inverse_rms(value, D)
-    tl.store(d_n + at, tl.load(d_out + at, live, 0.0) + through_norm(grad, value * scale, gain * scale, D), live)
-
-
-def wide_product(a: Operand, b: Operand, epilogue: Callable, scale: Scale, slopes: Tensor, *numbers: Any) -> Operand:
-    out, tiling = empty_operand(a.rows, len(b.rows), scale), Tiling(128, 128, 128, 4, 3)
-    matmul(a.rows, b.rows, epilogue, tiling, slopes, *numbers, out=out.rows, flipped=out.columns)
-    return out
-
-
 class Fp8Mlp(torch.autograd.Function):
     """f(x) = leaky_relu(x up^T)^2 down, for an x whose RMS is at most `gain`; or if `whole`, x + f(gain N(x))."""
 
@@ -1511,13 +1534,12 @@ class Fp8Mlp(torch.autograd.Function):
         ctx: Any, x: Tensor, up: Tensor, down: Tensor, eights: tuple, leak: float, gain: float, whole: bool
     ) -> Tensor:
         """`eights` are the matrices from `weights_to_fp8`. `up` and `down` only receive the gradients."""
-        (up8, down8), width, ctx.gain, ctx.dtype = eights, triton.next_power_of_2(x.shape[1]), gain, up.dtype
-        scale, tile = bounded_scale(gain * x.shape[1] ** 0.5, x), (max(16, 16384 // width), width)
-        n = to_fp8(x, scale, normalise, gain, x.shape[1], tile=tile) if whole else to_fp8(x, scale)
+        (up8, down8), ctx.gain, ctx.dtype, bound = eights, gain, up.dtype, gain * x.shape[1] ** 0.5
+        n, scales = normed_operand(x, True, gain) if whole else (to_fp8(x, bounded_scale(bound, x)), None)
         unit, slopes = E4M3_MAX.value**1.5 * n.scale * up8.scale, n.rows.new_empty(len(x), len(up))
-        hidden = wide_product(n, up8, activate_fp8, Scale(E4M3, unit * unit), slopes, leak)
+        hidden = wide_product(n, up8, Scale(E4M3, unit**2), activate_fp8, Tiling(256, 128, 128, 8, 3, 1), slopes, leak)
         ctx.eights, tiling = eights, Tiling(128, 256, 128, 8, 4)
-        ctx.save_for_backward(x if whole else None, slopes, unit, n.columns, n.scale, hidden.columns, hidden.scale)
+        ctx.save_for_backward(scales, slopes, unit, hidden.columns, hidden.scale, *n)
         if not whole:
             return product(hidden, down8.T, x.dtype, fast=True)
         factor = hidden.scale * down8.scale
@@ -1525,15 +1547,15 @@ class Fp8Mlp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple:
-        (up8, down8), (x, slopes, unit, *saved) = ctx.eights, ctx.saved_tensors
-        n_t, hidden_t = (Operand(rows, rows.T, scale) for rows, scale in (saved[:2], saved[2:]))
+        (up8, down8), (scales, slopes, unit, columns, hidden_scale, *saved) = ctx.eights, ctx.saved_tensors
+        n, hidden_t = Operand(*saved), Operand(columns, columns.T, hidden_scale)
         grad = to_fp8(d_out := d_out.contiguous(), gradient_scale(d_out))
         scale = Scale(E5M2, 2 * E4M3_MAX.value * unit * down8.scale * grad.scale)
-        d_hidden = wide_product(grad, down8, times_side, scale, slopes)
-        d_x = product(d_hidden, up8.T, d_out.dtype)
-        if x is not None:
-            over_rows(around_norm_kernel, x, x, d_x, d_out, ctx.gain)
-        return d_x, product(d_hidden.T, n_t, ctx.dtype), product(hidden_t, grad.T, ctx.dtype), None, None, None, None
+        d_hidden = wide_product(grad, down8, scale, times_side, Tiling(128, 128, 64, 4, 4), slopes)
+        d_x = product(d_hidden, up8.T, d_out.dtype, fast=True)
+        if scales is not None:
+            before_norm(n, scales, d_x, d_out, ctx.gain)
+        return d_x, product(d_hidden.T, n.T, ctx.dtype), product(hidden_t, grad.T, ctx.dtype), None, None, None, None
 
 
 # <<< shared: fp8 mlp
@@ -1670,17 +1692,6 @@ def norm_kernel(
     scale = gain * inverse_rms(value, D)
     tl.store(n + at, value * scale, live)
     tl.store(scales + row[:, None], scale, row[:, None] < count)
-
-
-@triton.jit(do_not_specialize=["count"])
-def norm_backward_kernel(
-    n: tl.tensor, scales: tl.tensor, d_n: tl.tensor, d_later: tl.tensor, d_x: tl.tensor, gain: tl.tensor,
-    count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
-) -> None:  # fmt: skip
-    row, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
-    unit, grad = tl.load(n + at, live, 0.0).to(tl.float32) / gain, tl.load(d_n + at, live, 0.0).to(tl.float32)
-    later, scale = tl.load(d_later + at, live, 0.0), tl.load(scales + row, row < count, 0.0)[:, None]
-    tl.store(d_x + at, later + through_norm(grad, unit, scale, D), live)
 
 
 class Norm(torch.autograd.Function):
@@ -2095,7 +2106,7 @@ def mlp_twin(n: Tensor, up: Tensor, down: Tensor, residual: Tensor | None) -> tu
 @triton.jit
 def activate(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Rounds to the nearest bf16 whose last bit is x's sign. The slope then needs no second [T, hidden] tensor."""
-    leaky = tl.maximum(x, LEAK * x)
+    leaky = tl.maximum(x, x * LEAK)
     bits = (leaky * leaky).to(tl.int32, bitcast=True)
     return tl.where(x < 0, bits & -0x20000 | 0x10000, bits + 0x10000 & -0x20000).to(tl.float32, bitcast=True)
 

@@ -1206,6 +1206,18 @@ def over_rows(kernel: Any, like: Tensor, *arguments: Any, programs: int | None =
     kernel[(programs or triton.cdiv(count, rows),)](*arguments, count, rows, width, num_warps=warps)
 
 
+@triton.jit(do_not_specialize=["count"])
+def norm_backward_kernel(
+    n: tl.tensor, scales: tl.tensor, d_n: tl.tensor, d_later: tl.tensor, d_x: tl.tensor, rms: tl.tensor,
+    count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    """For the norm x * scales, which `n` holds at this `rms`. Adds the gradient of x's later uses, if there is one."""
+    row, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
+    unit, grad = tl.load(n + at, live, 0.0).to(tl.float32) / rms, tl.load(d_n + at, live, 0.0).to(tl.float32)
+    later = 0.0 if d_later is None else tl.load(d_later + at, live, 0.0)
+    tl.store(d_x + at, later + through_norm(grad, unit, tl.load(scales + row, row < count, 0.0)[:, None], D), live)
+
+
 # <<< shared: row kernels
 
 
@@ -1259,7 +1271,7 @@ def cast_kernel(
     x: tl.tensor, rows: tl.tensor, columns: tl.tensor, scale: tl.tensor, numbers: tl.tuple, height: tl.tensor,
     padded: tl.tensor, width: tl.tensor, TILE: tl.constexpr, FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes four neighbouring rows apart, so that a thread has whole words of the transpose, from casts of their own."""
+    """Takes four neighbouring rows apart, so a thread has whole words of the transpose, from casts of their own."""
     column = tl.program_id(0) * TILE[1] + tl.arange(0, TILE[1])[None, :]
     row = tl.program_id(1) * TILE[0] + 4 * tl.arange(0, TILE[0] // 4)
     at, inside = row[:, None].to(tl.int64) * width + column, column < width
@@ -1281,16 +1293,45 @@ def cast_kernel(
         tl.store(columns + column.T.to(tl.int64) * padded + place, transposed, (place < padded) & inside.T)
 
 
-def over_tiles(x: Tensor, out: tuple, first: Any = None, *numbers: Any, tile: tuple[int, int] = (64, 128)) -> None:
+def over_tiles(x: Tensor, out: tuple, first: Any = None, *numbers: Any, tile: tuple[int, int] = (128, 64)) -> None:
     """Writes `first(tile of x, row, column, whether the row exists, *numbers)` to those parts of an operand given."""
     grid, sizes = (triton.cdiv(x.shape[1], tile[1]), triton.cdiv(len(x), tile[0])), (len(x), len(x) + -len(x) % 16)
     arguments = x.contiguous(), *out, numbers, *sizes, x.shape[1], tl.constexpr(tile), first
-    cast_kernel[grid](*arguments, num_warps=min(16, math.prod(tile) // 2048))
+    cast_kernel[grid](*arguments, num_warps=min(16, triton.cdiv(math.prod(tile), 2048)))
 
 
-def to_fp8(x: Tensor, scale: Scale, *first: Any, **options: Any) -> Operand:
-    over_tiles(x, operand := empty_operand(x, x.shape[1], scale), *first, **options)
+def to_fp8(x: Tensor, scale: Scale) -> Operand:
+    over_tiles(x, operand := empty_operand(x, x.shape[1], scale))
     return operand
+
+
+@triton.jit
+def normalise(
+    x: tl.tensor, row: tl.tensor, column: tl.tensor, exists: tl.tensor, scales: tl.tensor, gain: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    scale = gain * inverse_rms(x, width)
+    tl.store(scales + row[:, None], scale, exists[:, None])
+    return x * scale
+
+
+def whole_rows(x: Tensor) -> tuple[int, int]:
+    return 32, triton.next_power_of_2(x.shape[1])
+
+
+def normed_operand(x: Tensor, fp8: bool, gain: float = 1.0) -> tuple[Operand, Tensor]:
+    """`gain` times the RMS norm, and the factor that each row got."""
+    n = empty_operand(x, width := x.shape[1], bounded_scale(gain * width**0.5, x) if fp8 else None)
+    scales = x.new_empty(len(x), dtype=torch.float32)
+    over_tiles(x, n if fp8 else (n.rows, None, None), normalise, scales, gain, width, tile=whole_rows(x))
+    return n, scales
+
+
+def before_norm(n: Operand, scales: Tensor, d_n: Tensor, d_later: Tensor, gain: float = 1.0) -> Tensor:
+    """Turns the gradient of a `normed_operand` into that of its input, in place."""
+    rms = gain if n.scale is None else E4M3_MAX.value / d_n.shape[1] ** 0.5
+    over_rows(norm_backward_kernel, d_n, n.rows, scales, d_n, d_later.contiguous(), d_n, rms)
+    return d_n
 
 
 def weights_to_fp8(stack: Tensor) -> list[Operand]:
@@ -1302,23 +1343,23 @@ def weights_to_fp8(stack: Tensor) -> list[Operand]:
 
 
 def product(a: Operand, b: Operand, dtype: torch.dtype, fast: bool = False) -> Tensor:
-    """a @ b.T. `fast` accumulation is coarser, and only for short sums."""
+    """a @ b.T. `fast` accumulation is coarser: for sums over a width, not over tokens or the vocabulary."""
     if a.scale is None:
         return a.rows @ b.rows.T
     return torch._scaled_mm(a.rows, b.rows.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=fast)
+
+
+def wide_product(a: Operand, b: Operand, scale: Scale | None, *epilogue: Any) -> Operand:
+    """a @ b.T as the next matmuls' operand. The other arguments are those of `matmul`."""
+    out = empty_operand(a.rows, len(b.rows), scale)
+    matmul(a.rows, b.rows, *epilogue, out=out.rows, flipped=out.columns if scale else None)
+    return out
 
 
 # <<< shared: fp8 operands
 
 
 # >>> shared: fp8 mlp
-@triton.jit
-def normalise(
-    x: tl.tensor, row: tl.tensor, column: tl.tensor, exists: tl.tensor, gain: tl.tensor, width: tl.tensor
-) -> tl.tensor:
-    return x * (gain * inverse_rms(x, width))
-
-
 @triton.jit
 def activate_fp8(x: tl.tensor, slopes: tl.tensor, row: tl.tensor, column: tl.tensor, leak: tl.tensor) -> tl.tensor:
     """Both operands' rows are at most E4M3_MAX long, so the result never saturates. Stores half of its slope."""
@@ -1338,24 +1379,6 @@ def add_side(x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor, f
     return (x if factor is None else x * tl.load(factor)) + side.load([row, column])
 
 
-@triton.jit(do_not_specialize=["count"])
-def around_norm_kernel(
-    x: tl.tensor, d_n: tl.tensor, d_out: tl.tensor, gain: tl.tensor, count: tl.tensor, ROWS: tl.constexpr,
-    D: tl.constexpr,
-) -> None:  # fmt: skip
-    """For out = x + f(n) and n = gain N(x), overwrites the gradient of n with that of x."""
-    _, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
-    value, grad = tl.load(x + at, live, 0.0).to(tl.float32), tl.load(d_n + at, live, 0.0).to(tl.float32)
-    scale = inverse_rms(value, D)
-    tl.store(d_n + at, tl.load(d_out + at, live, 0.0) + through_norm(grad, value * scale, gain * scale, D), live)
-
-
-def wide_product(a: Operand, b: Operand, epilogue: Callable, scale: Scale, slopes: Tensor, *numbers: Any) -> Operand:
-    out, tiling = empty_operand(a.rows, len(b.rows), scale), Tiling(128, 128, 128, 4, 3)
-    matmul(a.rows, b.rows, epilogue, tiling, slopes, *numbers, out=out.rows, flipped=out.columns)
-    return out
-
-
 class Fp8Mlp(torch.autograd.Function):
     """f(x) = leaky_relu(x up^T)^2 down, for an x whose RMS is at most `gain`; or if `whole`, x + f(gain N(x))."""
 
@@ -1364,13 +1387,12 @@ class Fp8Mlp(torch.autograd.Function):
         ctx: Any, x: Tensor, up: Tensor, down: Tensor, eights: tuple, leak: float, gain: float, whole: bool
     ) -> Tensor:
         """`eights` are the matrices from `weights_to_fp8`. `up` and `down` only receive the gradients."""
-        (up8, down8), width, ctx.gain, ctx.dtype = eights, triton.next_power_of_2(x.shape[1]), gain, up.dtype
-        scale, tile = bounded_scale(gain * x.shape[1] ** 0.5, x), (max(16, 16384 // width), width)
-        n = to_fp8(x, scale, normalise, gain, x.shape[1], tile=tile) if whole else to_fp8(x, scale)
+        (up8, down8), ctx.gain, ctx.dtype, bound = eights, gain, up.dtype, gain * x.shape[1] ** 0.5
+        n, scales = normed_operand(x, True, gain) if whole else (to_fp8(x, bounded_scale(bound, x)), None)
         unit, slopes = E4M3_MAX.value**1.5 * n.scale * up8.scale, n.rows.new_empty(len(x), len(up))
-        hidden = wide_product(n, up8, activate_fp8, Scale(E4M3, unit * unit), slopes, leak)
+        hidden = wide_product(n, up8, Scale(E4M3, unit**2), activate_fp8, Tiling(256, 128, 128, 8, 3, 1), slopes, leak)
         ctx.eights, tiling = eights, Tiling(128, 256, 128, 8, 4)
-        ctx.save_for_backward(x if whole else None, slopes, unit, n.columns, n.scale, hidden.columns, hidden.scale)
+        ctx.save_for_backward(scales, slopes, unit, hidden.columns, hidden.scale, *n)
         if not whole:
             return product(hidden, down8.T, x.dtype, fast=True)
         factor = hidden.scale * down8.scale
@@ -1378,15 +1400,15 @@ class Fp8Mlp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple:
-        (up8, down8), (x, slopes, unit, *saved) = ctx.eights, ctx.saved_tensors
-        n_t, hidden_t = (Operand(rows, rows.T, scale) for rows, scale in (saved[:2], saved[2:]))
+        (up8, down8), (scales, slopes, unit, columns, hidden_scale, *saved) = ctx.eights, ctx.saved_tensors
+        n, hidden_t = Operand(*saved), Operand(columns, columns.T, hidden_scale)
         grad = to_fp8(d_out := d_out.contiguous(), gradient_scale(d_out))
         scale = Scale(E5M2, 2 * E4M3_MAX.value * unit * down8.scale * grad.scale)
-        d_hidden = wide_product(grad, down8, times_side, scale, slopes)
-        d_x = product(d_hidden, up8.T, d_out.dtype)
-        if x is not None:
-            over_rows(around_norm_kernel, x, x, d_x, d_out, ctx.gain)
-        return d_x, product(d_hidden.T, n_t, ctx.dtype), product(hidden_t, grad.T, ctx.dtype), None, None, None, None
+        d_hidden = wide_product(grad, down8, scale, times_side, Tiling(128, 128, 64, 4, 4), slopes)
+        d_x = product(d_hidden, up8.T, d_out.dtype, fast=True)
+        if scales is not None:
+            before_norm(n, scales, d_x, d_out, ctx.gain)
+        return d_x, product(d_hidden.T, n.T, ctx.dtype), product(hidden_t, grad.T, ctx.dtype), None, None, None, None
 
 
 # <<< shared: fp8 mlp
@@ -1752,7 +1774,7 @@ class BeforeAttention(torch.autograd.Function):
         d_values, grads = None if values is None else torch.empty_like(values), map(Tensor.contiguous, (d_q, d_k, d_v))
         tensors = raw, logits, values, *ctx.places, tuple(grads), d_logits, d_values, d_raw.rows, d_raw.scale
         heads_backward_kernel[(triton.cdiv(len(raw), HEAD_TOKENS.value),)](*tensors, *ctx.sizes)
-        d_n = product(with_columns(d_raw), matrix.T, raw.dtype)
+        d_n = product(with_columns(d_raw), matrix.T, raw.dtype, fast=True)
         d_n[:, : GATE_WINDOW.value].addmm_(d_logits, gates)
         d_qkv = product(d_raw.T, Operand(n_columns, n_columns.T, n_scale), raw.dtype)
         return None, None, d_qkv, d_logits.T @ lead, d_values, *mix_backward(weights, streams, d_z, d_n)
@@ -1779,17 +1801,16 @@ def times_slope(grad: tl.tensor, hidden: tl.tensor, row: tl.tensor, column: tl.t
 class Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        over_rows(mix_kernel, x, (x,), None, None, n := torch.empty_like(x), None, None)
-        hidden = matmul(n, up, activate, Tiling(128, 128, 64, 4, 3))
-        ctx.save_for_backward(x, n, up, down, hidden)
+        n, scales = normed_operand(x, fp8=False)
+        hidden = matmul(n.rows, up, activate, Tiling(128, 128, 64, 4, 3))
+        ctx.save_for_backward(n.rows, scales, up, down, hidden)
         return matmul(hidden, down.T, add_side, Tiling(128, 256, 64, 8, 4), x)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple:
-        x, n, up, down, hidden = ctx.saved_tensors
+        n, scales, up, down, hidden = ctx.saved_tensors
         d_hidden = matmul(d_out := d_out.contiguous(), down, times_slope, Tiling(128, 128, 64, 4, 3), hidden)
-        over_rows(around_norm_kernel, x, x, d_x := d_hidden @ up, d_out, 1.0)
-        return d_x, d_hidden.T @ n, hidden.T @ d_out
+        return before_norm(Operand(n, n.T, None), scales, d_hidden @ up, d_out), d_hidden.T @ n, hidden.T @ d_out
 
 
 # ---- Loss: soft cap, cross-entropy of the next three tokens, and the logits' gradient as the next matmuls' operand
@@ -2670,7 +2691,8 @@ class Trainer:
         self.tail = TailAverages(cfg, self.muons, self.tables)
         self.fp8 = cfg.fp8 and run.ops.row_losses is row_losses
         self.fp8_blocks = cfg.fp8_blocks and self.fp8
-        self.stacks = [stack for muon in self.muons.values() for stack in muon.stacks]
+        groups = zip(*(muon.stacks for muon in self.muons.values()), strict=True)
+        self.stacks = [stack for group in groups for stack in group][::-1]  # in the order of the backward pass
         self.recordings: dict[tuple[int, int], Recording] = {}  # by the tokens of a pass, and the long window
 
     def record(self) -> None:
@@ -2678,12 +2700,15 @@ class Trainer:
         cfg, run = self.run.cfg, self.run
         if run.ops.mlp is mlp_twin or run.ops.attend is attend_sdpa or not run.world.gpu:
             return
-        pool = torch.cuda.graph_pool_handle()
+        pool, limit = (
+            torch.cuda.graph_pool_handle(),
+            min(SHORT_PASS, run.micro_tokens // 2),
+        )  # only replays use the pool
         for stage in reversed(range(len(STAGES))):  # the largest first, so that the others fit in its memory
             moment = schedule(cfg, 0, 0)._replace(sight=sight_at(cfg, stage))
             length = cfg.train_batch_tokens * STAGES[stage].quarters // 4 // cfg.batch_rows
             tokens = length * self.rows_together(length, moment, len(run.world.share(range(cfg.batch_rows))))
-            if tokens <= min(SHORT_PASS, run.micro_tokens) and (tokens, moment.sight.long) not in self.recordings:
+            if tokens <= limit and (tokens, moment.sight.long) not in self.recordings:
                 self.recordings[tokens, moment.sight.long] = self.recording(tokens, moment.sight, pool)
 
     def recording(self, tokens: int, sight: Sight, pool: Any) -> Recording:
@@ -2760,7 +2785,7 @@ class Trainer:
             weights = head if slots.classes is None else head.index_select(0, upload(classes, head.device))
             total, losses = model.losses(hidden, weights, batch.targets, moment.later, self.fp8)
             total.backward()
-            for stack in self.stacks if replayed else ():  # a replay runs no hooks
+            for stack in self.stacks if replayed else ():  # in place of the hooks, which other ranks may have run
                 stack.scatter()
             loss, flops = loss + losses.sum(), flops + model.flops(batch.segments.lengths, moment.sight, len(weights))
         model.recompute = False

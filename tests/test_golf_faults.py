@@ -74,7 +74,7 @@ def poison(steps):
     def poisoned(training):
         world = training.run.world
         if training.step + 1 in steps and world.rank == world.size - 1:
-            golf.Model.loss = lambda model, batch: (math.nan * loss(model, batch)[0], None)
+            golf.Model.loss = lambda *inputs, fp8: (math.nan * loss(*inputs, fp8)[0], None)
         queue_step(training)
         golf.Model.loss = loss
 

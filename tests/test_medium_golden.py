@@ -49,7 +49,7 @@ def test_the_checkpoint_still_resumes_to_the_same_end(tmp_path):
     job.train(**expected["settings"])
     assert dict(job.metrics("train_loss")) == pytest.approx(dict(enumerate(expected["train_loss"][4:], 5)), abs=1e-4)
     assert job.result()["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
-    assert job.state(4).keys() == job.state(6).keys()
+    assert job.state(4).keys() - {"scales.fp8"} == job.state(6).keys()  # FP8 scales are no longer state
 
 
 if __name__ == "__main__":

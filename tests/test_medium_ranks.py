@@ -80,6 +80,22 @@ def test_a_groups_gradient_is_sent_before_the_backward_pass_of_earlier_layers(to
     assert on_ranks(2, order_of_events, tokens) == [[*earlier, *last, *earlier, "head", *last]] * 2
 
 
+def steps_with_a_replay_on(world, rank):
+    """A stand-in for a recording, which needs a GPU: its backward pass runs no hooks either."""
+    trainer = scrambled_trainer(world, num_layers=8)
+    if world.rank == rank:
+        hooks = [stack.weights._post_accumulate_grad_hooks for stack in trainer.stacks]
+        assert all(hook.popitem() for hook in hooks)
+        trainer.hidden = lambda *inputs: (trainer.model(*inputs), True)
+    for step in range(2):
+        take_step(trainer, step, tokens=64)
+    return trainer.model.state_dict()
+
+
+def test_a_rank_that_replays_its_pass_keeps_in_step_with_one_that_launches_it():
+    assert_identical(on_ranks(2, steps_with_a_replay_on, 1), on_ranks(2, steps_with_a_replay_on, None))
+
+
 @pytest.mark.parametrize("ranks", RANKS)
 def test_a_whole_run_is_the_same_on_any_number_of_ranks(medium_job, medium_unbroken, ranks):
     medium_job.train(ranks=ranks)
