@@ -3,8 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 track=${1:-golf}
-if [ "$track" != golf ] && [ "$track" != medium ]; then
-    echo "error: there is no track '$track': the tracks are golf and medium" >&2
+if [[ ! $track =~ ^(golf|medium|binary)$ ]]; then
+    echo "error: there is no track '$track': the tracks are golf, medium and binary" >&2
     exit 1
 fi
 . tools/venv.sh requirements.txt

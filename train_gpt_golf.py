@@ -131,13 +131,14 @@ class Launch:
     tokenizer_path: str = setting("", "the data's tokenizer; unset reads the folder's metadata")
     micro_batch_tokens: int | None = setting(None, "most tokens in a pass; unset goes by free memory", low=1)
     checkpoint_every: int = setting(1000, "steps between checkpoints; 0 saves only at the end")
+    checkpoint_dir: str = setting("logs", "folder that gets the run's checkpoints, under its RUN_ID")
     compile: bool = setting(True, "use the compiled kernels on a GPU")
     prompt: str = setting("", "text that MODE=sample continues")
     sample_tokens: int = setting(120, "most tokens in a sample", low=1)
     temperature: float = setting(0.8, "of the sample; 0 takes the likeliest token")
 
 
-def layer_settings(given: Mapping[str, Any], tiny: dict[str, Any]) -> "Settings":
+def layer_settings(given: Mapping[str, Any], **presets: dict[str, Any]) -> "Settings":
     """Defaults, then the preset, then what a finished run was trained with, then the user's variables and flags."""
     saved, path = {}, Path("logs", given.get("run_id", ""), "settings.json")
     if path.is_file():
@@ -147,7 +148,7 @@ def layer_settings(given: Mapping[str, Any], tiny: dict[str, Any]) -> "Settings"
         kept = {spec.name for spec in fields(Settings)} - {"attention", "compile", "micro_batch_tokens"}
         if given.get("mode", "train") != "train":
             saved = {name: value for name, value in about["settings"].items() if name in kept}
-    cfg = Settings(**{**(tiny if given.get("preset") == "tiny" else {}), **saved, **given})
+    cfg = Settings(**{**presets.get(given.get("preset", ""), {}), **saved, **given})
     if re.search(r"^\.|/|.{200}", cfg.run_id):
         raise UserError("RUN_ID must be a file name that does not start with a dot")
     return cfg
@@ -314,7 +315,7 @@ def load_settings(arguments: Sequence[str], variables: Mapping[str, str]) -> Set
     given = given_settings(Settings, arguments, {"VAL_BATCH_TOKENS": variables.get("VAL_BATCH_SIZE", ""), **variables})
     if given.get("ttt_eval_only"):
         given.setdefault("mode", "eval")
-    check_settings(cfg := layer_settings(given, TINY))
+    check_settings(cfg := layer_settings(given, tiny=TINY))
     return cfg
 
 
@@ -733,6 +734,10 @@ def unpack_tensors(data: bytes, path: Path, version: int) -> tuple[dict[str, Ten
     return tensors, facts
 
 
+def checkpoint_folder(cfg: Launch) -> Path:
+    return Path(cfg.checkpoint_dir, cfg.run_id)
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("checkpoint_*.safetensors"), reverse=True)
 
@@ -766,9 +771,11 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
 def refuse_another_recipe(cfg: Settings) -> None:
     """The same as resuming would say later, before anything is compiled or logged."""
     path = Path("logs", cfg.run_id, "settings.json")
-    if path.exists() and checkpoints_in(path.parent):
-        saved, recipe = read_json(path, RUN_VERSION)["settings"], {spec.name for spec in fields(Recipe)}
-        refuse_changes({name: value for name, value in saved.items() if name in recipe}, asdict(cfg))
+    saved = {"checkpoint_dir": "logs"} | (read_json(path, RUN_VERSION)["settings"] if path.exists() else {})
+    if checkpoints_in(checkpoint_folder(cfg)):
+        refuse_changes({spec.name: saved[spec.name] for spec in fields(Recipe) if spec.name in saved}, asdict(cfg))
+    elif checkpoints_in(Path(saved["checkpoint_dir"], cfg.run_id)):  # or the run would start anew
+        refuse_changes({"checkpoint_dir": saved["checkpoint_dir"]}, asdict(cfg))
 
 
 def saved_tensor(state: Mapping[str, Tensor], name: str, shape: Sequence[int]) -> Tensor:
@@ -824,7 +831,8 @@ class Loop(ABC):
         self.queued: deque[Queued] = deque()
         self.resume()
         about = {"format_version": RUN_VERSION, "track": TRACK, "settings": asdict(self.cfg)}
-        world.lead(lambda: self.run.folder.mkdir(exist_ok=True))
+        for folder in (self.run.folder, checkpoint_folder(self.cfg)):
+            world.lead(partial(folder.mkdir, parents=True, exist_ok=True))
         world.lead(lambda: write_json(self.run.folder / "settings.json", about))
         self.metrics = Metrics(world, self.run.folder / "metrics.jsonl", self.step)
 
@@ -844,7 +852,7 @@ class Loop(ABC):
     def resume(self) -> None:
         world = self.run.world
         with world.together():
-            found = newest_checkpoint(self.run.folder, self.run.log) if world.rank == 0 else None
+            found = newest_checkpoint(checkpoint_folder(self.cfg), self.run.log) if world.rank == 0 else None
         tensors, facts = found or ({}, {})
         if facts := world.lead(lambda: facts):
             refuse_changes(facts["identity"], self.identity)
@@ -855,7 +863,7 @@ class Loop(ABC):
     def save(self) -> None:
         state = self.trainer.state()
         facts = {"identity": self.identity, "progress": self.progress, "seconds": self.clock.seconds}
-        self.run.world.lead(lambda: save_checkpoint(self.run.folder, self.step, state, facts))
+        self.run.world.lead(lambda: save_checkpoint(checkpoint_folder(self.cfg), self.step, state, facts))
 
     def due(self, every: int, step: int) -> bool:
         return every > 0 and step % every == 0
@@ -1172,30 +1180,36 @@ class ShardedStack:
 
 
 # >>> shared: orthogonalisation
-# Polar Express (Amsel, Persson, Musco and Gower, 2025): each round takes a singular value s to a s + b s^3 + c s^5.
-POLAR_A = (8.156554524902461, 4.042929935166739, 3.8916678022926607, 3.285753657755655, 2.3465413258596377)
-POLAR_B = (-22.48329292557795, -2.808917465908714, -2.772484153217685, -2.3681294933425376, -1.7097828382687081)
-POLAR_C = (15.878769915207462, 0.5000178451051316, 0.5060648178503393, 0.46449024233003106, 0.42323551169305323)
-
-
 def gram_twin(x: Tensor, own: float = 0, times: float = 1) -> Tensor:
     """own x + times x x^T for each matrix, which must be symmetric unless `own` is 0."""
     return torch.baddbmm(x, x, x.mT, beta=own, alpha=times) if own else x @ x.mT
 
 
 def orthogonalise(
-    stack: Tensor, rounds: int, margin: float = 1, eps: float = 1e-7, gram: Callable = gram_twin
+    stack: Tensor, rounds: Sequence[tuple], margin: float = 1, eps: float = 1e-7, gram: Callable = gram_twin
 ) -> Tensor:
-    """Moves the singular values of each matrix towards 1."""
+    """Moves the singular values of each matrix towards 1. A round (a, b, c) takes s to a s + b s^3 + c s^5."""
     if stack.shape[1] > stack.shape[2]:
         return orthogonalise(stack.mT, rounds, margin, eps, gram).mT
     x = stack / (margin * stack.norm(dim=(1, 2), keepdim=True) + eps)
-    for a, b, c in zip(POLAR_A[:rounds], POLAR_B, POLAR_C, strict=False):
+    for a, b, c in rounds:
         x = torch.baddbmm(x, gram(gram(x), b, c), x, beta=a)
     return x
 
 
 # <<< shared: orthogonalisation
+
+
+# >>> shared: polar express
+# The rounds of Amsel, Persson, Musco and Gower (2025).
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+# <<< shared: polar express
 
 
 # >>> shared: chunked head
@@ -1392,6 +1406,10 @@ class Operand(NamedTuple):
         return Operand(self.columns, self.rows, self.scale)
 
 
+def plain_operand(x: Tensor) -> Operand:
+    return Operand(x, x.T, None)
+
+
 def empty_operand(like: Tensor, width: int, scale: Scale | None) -> Operand:
     rows = like.new_empty(count := len(like), width, dtype=scale.dtype if scale else like.dtype)
     columns = rows.new_empty(width, count + -count % 16) if scale else rows.T
@@ -1402,10 +1420,14 @@ def bounded_scale(bound: float, like: Tensor, dtype: torch.dtype = E4M3) -> Scal
     return Scale(dtype, like.new_full((), bound / torch.finfo(dtype).max, dtype=torch.float32))
 
 
+def power_of_2_below(x: Tensor) -> Tensor:
+    return (x.clamp(min=1e-20).view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
 def gradient_scale(grad: Tensor) -> Scale:
     """Puts the largest of some 256 rows near 16, far from both ends of e5m2. A power of 2 moves no rounding."""
     largest = torch.linalg.vector_norm(grad[:: len(grad) // 256 | 1], math.inf, dtype=torch.float32)
-    return Scale(E5M2, (largest.clamp(min=1e-20).view(torch.int32) & 0x7F800000).view(torch.float32) / 16)
+    return Scale(E5M2, power_of_2_below(largest) / 16)
 
 
 @triton.jit
@@ -1443,6 +1465,7 @@ def cast_kernel(
 def over_tiles(x: Tensor, out: tuple, first: Any = None, *numbers: Any, tile: tuple[int, int] = (128, 64)) -> None:
     """Writes `first(tile of x, row, column, whether the row exists, *numbers)` to those parts of an operand given."""
     grid, sizes = (triton.cdiv(x.shape[1], tile[1]), triton.cdiv(len(x), tile[0])), (len(x), len(x) + -len(x) % 16)
+    out = out if out[0] is None or out[2] is not None else (out[0], None, None)  # a plain transpose is only a view
     arguments = x.contiguous(), *out, numbers, *sizes, x.shape[1], tl.constexpr(tile), first
     cast_kernel[grid](*arguments, num_warps=min(16, triton.cdiv(math.prod(tile), 2048)))
 
@@ -1463,30 +1486,37 @@ def normalise(
 
 
 def whole_rows(x: Tensor) -> tuple[int, int]:
-    return 32, triton.next_power_of_2(x.shape[1])
+    width = triton.next_power_of_2(x.shape[1])
+    return max(4, min(32, 32768 // width)), width
 
 
 def normed_operand(x: Tensor, fp8: bool, gain: float = 1.0) -> tuple[Operand, Tensor]:
     """`gain` times the RMS norm, and the factor that each row got."""
     n = empty_operand(x, width := x.shape[1], bounded_scale(gain * width**0.5, x) if fp8 else None)
     scales = x.new_empty(len(x), dtype=torch.float32)
-    over_tiles(x, n if fp8 else (n.rows, None, None), normalise, scales, gain, width, tile=whole_rows(x))
+    over_tiles(x, n, normalise, scales, gain, width, tile=whole_rows(x))
     return n, scales
 
 
-def before_norm(n: Operand, scales: Tensor, d_n: Tensor, d_later: Tensor, gain: float = 1.0) -> Tensor:
-    """Turns the gradient of a `normed_operand` into that of its input, in place."""
+def before_norm(n: Operand, scales: Tensor, d_n: Tensor, d_later: Tensor | None, gain: float = 1.0) -> Tensor:
+    """The gradient of a `normed_operand`'s input, from that of its result and of the input's later uses."""
     rms = gain if n.scale is None else E4M3_MAX.value / d_n.shape[1] ** 0.5
-    over_rows(norm_backward_kernel, d_n, n.rows, scales, d_n, d_later.contiguous(), d_n, rms)
-    return d_n
+    later, d_x = None if d_later is None else d_later.contiguous(), torch.empty_like(n.rows, dtype=d_n.dtype)
+    over_rows(norm_backward_kernel, d_n, n.rows, scales, d_n.contiguous(), later, d_x, rms)
+    return d_x
+
+
+def each_to_fp8(stack: Tensor, scales: Tensor) -> list[Operand]:
+    """`scales` is [matrices, 1]."""
+    aligned = scales.repeat(1, 4)[:, 0]  # to 16 bytes each, for cuBLAS
+    return [to_fp8(matrix, Scale(E4M3, scale)) for matrix, scale in zip(stack, aligned, strict=True)]
 
 
 def weights_to_fp8(stack: Tensor) -> list[Operand]:
     """Each matrix's longest row gets the length E4M3_MAX."""
     stack = stack.detach().contiguous()
     longest = torch.linalg.vector_norm(stack, dim=2, dtype=torch.float32).amax(1, keepdim=True).clamp(min=1e-20)
-    scales = longest.expand(-1, 4) / E4M3_MAX.value  # cuBLAS wants each aligned to 16 bytes
-    return [to_fp8(matrix, Scale(E4M3, scale)) for matrix, scale in zip(stack, scales[:, 0], strict=True)]
+    return each_to_fp8(stack, longest / E4M3_MAX.value)
 
 
 def product(a: Operand, b: Operand, dtype: torch.dtype, fast: bool = False) -> Tensor:
@@ -1554,7 +1584,7 @@ class Fp8Mlp(torch.autograd.Function):
         d_hidden = wide_product(grad, down8, scale, times_side, Tiling(128, 128, 64, 4, 4), slopes)
         d_x = product(d_hidden, up8.T, d_out.dtype, fast=True)
         if scales is not None:
-            before_norm(n, scales, d_x, d_out, ctx.gain)
+            d_x = before_norm(n, scales, d_x, d_out, ctx.gain)
         return d_x, product(d_hidden.T, n.T, ctx.dtype), product(hidden_t, grad.T, ctx.dtype), None, None, None, None
 
 
@@ -1609,6 +1639,504 @@ class Embed(torch.autograd.Function):
 # <<< shared: embedding
 
 
+# >>> shared: streams
+# Norms and mixes hand their inputs back. The gradient of later uses then arrives in the backward kernel, which adds to
+# it on the way, and autograd needs no pass of its own over [T, D] for the sum.
+@dataclass(eq=False)
+class Stream:
+    """A [T, D] activation."""
+
+    value: Tensor
+
+
+Blend = dict[Stream, Tensor]  # a sum that is not yet computed: each stream times its weight
+
+
+def mix_streams(mix: Callable[..., tuple], terms: Blend) -> list[Any]:
+    """The results of `mix` on the streams and their weights. The streams become those that it hands back."""
+    results = list(mix(*(stream.value for stream in terms), *terms.values()))
+    for stream in reversed(terms):
+        stream.value = results.pop()
+    return results
+
+
+def blend(*terms: tuple[Blend, Tensor]) -> Blend:
+    result: Blend = {}
+    for streams, factor in terms:
+        for stream, weight in streams.items():
+            result[stream] = result[stream] + weight * factor if stream in result else weight * factor
+    return result
+
+
+def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
+    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
+    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
+
+
+def norm_twin(x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
+    return x, (gain * rms_norm(x)).to(x.dtype)
+
+
+class Norm(torch.autograd.Function):
+    """Keeps only its result, so the caller may go on to add to x in place."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
+        (n, scales), ctx.gain = normed_operand(x, False, gain), gain
+        ctx.save_for_backward(n.rows, scales)
+        ctx.set_materialize_grads(False)
+        return x.detach(), n.rows
+
+    @staticmethod
+    def backward(ctx: Any, d_later: Tensor | None, d_n: Tensor) -> tuple:
+        n, scales = ctx.saved_tensors
+        return before_norm(plain_operand(n), scales, d_n, d_later, ctx.gain), None
+
+
+# <<< shared: streams
+
+
+# >>> shared: fused heads
+TILE = tl.constexpr(64)  # tokens of a segment that attention takes at a time
+LN_2 = tl.constexpr(math.log(2))
+SAFE_SCORE = tl.constexpr(90)  # 2 to this power, or to its negative, leaves room in fp32 for the sums over keys
+
+
+def turn_table(frequencies: Tensor, length: int) -> Tensor:
+    """[length, turned]: for each pair of neighbouring channels, its cosine and its sine."""
+    angles = torch.outer(torch.arange(length, dtype=torch.float64), frequencies.double())
+    return torch.stack([angles.cos(), angles.sin()], -1).flatten(1).float()
+
+
+def lay_out(lengths: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor, Segments]:
+    """Each token's position in its segment; each tile's first token and segment start and end; and the segments."""
+    bounds = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    order = np.argsort(-lengths, kind="stable")  # long segments first, so that the GPU ends on short work
+    counts = -(-lengths[order] // TILE.value)
+    owner = np.repeat(order, counts)
+    tiles = np.stack([bounds[owner] + TILE.value * counting(counts), bounds[owner], bounds[owner + 1]], 1)
+    segments = Segments(lengths.tolist(), upload(bounds, device))
+    return upload(counting(lengths), device), upload(tiles.astype(np.int32), device), segments
+
+
+def before_attention(qkv: Tensor, gains: Tensor, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """qkv is [T, heads + 2 kv_heads, size]. `turns` holds a cosine and a sine for each pair of rotating channels."""
+    heads, kv_heads, turned = len(gains), (qkv.shape[1] - len(gains)) // 2, turns.shape[1]
+    unit = rms_norm(qkv[:, : heads + kv_heads])
+    (a, b), (cos, sin) = (x.unflatten(-1, (-1, 2)).unbind(-1) for x in (unit[..., :turned], turns[:, None]))
+    rotated = torch.stack([a * cos + b * sin, b * cos - a * sin], -1).flatten(-2)
+    q, k = torch.cat([rotated, unit[..., turned:]], -1).split([heads, kv_heads], 1)
+    # The libraries are faster on repeated keys and values than on grouped ones.
+    k, v = (x.to(qkv.dtype).repeat_interleave(heads // kv_heads, 1) for x in (k, qkv[:, heads + kv_heads :]))
+    return (q * gains[:, None]).to(qkv.dtype), k, v
+
+
+def compile_for_any_length(function: Callable, **options: Any) -> Callable:
+    """Of the [T, ...] arguments' sizes only T may vary without another compilation."""
+    compiled = torch.compile(function, options=options)
+
+    def call(*arguments: Any) -> Any:
+        for x in arguments:
+            if isinstance(x, Tensor) and x.ndim > 1:
+                torch._dynamo.maybe_mark_dynamic(x, 0)
+        return compiled(*arguments)
+
+    return call
+
+
+# The kernels do all of `before_attention` and the attention. They take SHAPE = (heads, kv_heads, size, turned). A query
+# tile has TILE rows: a few tokens, each with all the heads that share one key head. Scores are in units of log 2.
+# A head whose size is no power of 2, such as 96, is padded with zeros, but enters matmuls as two parts: 64 and 32.
+
+
+@triton.constexpr_function
+def head_parts(size: int) -> tuple[int, int]:
+    first = 1 << size.bit_length() - 1
+    return first, size - first
+
+
+@triton.jit
+def head_rows(token: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """Offsets of rows in a [T, HEADS, SIZE] tensor."""
+    return ((token.to(tl.int64) * HEADS + head) * SIZE)[:, None]
+
+
+@triton.jit
+def load_heads(x: tl.tensor, token: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    channel = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    return tl.load(x + head_rows(token, head, HEADS, SIZE) + channel, channel < SIZE, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_heads(
+    x: tl.tensor, value: tl.tensor, live: tl.tensor, token: tl.tensor, head: tl.tensor, HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    channel = tl.arange(0, value.shape[1])[None, :]
+    tl.store(x + head_rows(token, head, HEADS, SIZE) + channel, value, live[:, None] & (channel < SIZE))
+
+
+@triton.jit
+def load_parts(rows: tl.tensor, SIZE: tl.constexpr) -> tuple:
+    FIRST: tl.constexpr = head_parts(SIZE)[0]
+    first = tl.load(rows + tl.arange(0, FIRST)[None, :])
+    return (first,) if FIRST == SIZE else (first, tl.load(rows + tl.arange(FIRST, SIZE)[None, :]))
+
+
+@triton.jit
+def halves(x: tl.tensor) -> tuple:
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def side_by_side(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(a, b), (0, 2, 1)), (a.shape[0], 2 * a.shape[1]))
+
+
+@triton.jit
+def in_parts(x: tl.tensor, SIZE: tl.constexpr) -> tuple:
+    if x.shape[1] == SIZE:
+        return (x,)
+    else:
+        first, rest = halves(x)
+        return first, halves(rest)[0]
+
+
+@triton.jit
+def padded(parts: tl.tuple) -> tl.tensor:
+    return parts[0] if len(parts) == 1 else side_by_side(parts[0], side_by_side(parts[1], tl.zeros_like(parts[1])))
+
+
+@triton.jit
+def inner(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    total = tl.dot(a[0], b[0].T)
+    return total if len(a) == 1 else tl.dot(a[1], b[1].T, total)
+
+
+@triton.jit
+def add_weighted(totals: tl.tuple, weights: tl.tensor, b: tl.tuple) -> tuple:
+    weights = weights.to(b[0].dtype)
+    first = tl.dot(weights, b[0], totals[0])
+    return (first,) if len(b) == 1 else (first, tl.dot(weights, b[1], totals[1]))
+
+
+@triton.jit
+def zeros_like_parts(parts: tl.tuple) -> tl.tuple:
+    return [tl.zeros(part.shape, tl.float32) for part in parts]
+
+
+@triton.jit
+def rotate(x: tl.tensor, turns: tl.tensor, position: tl.tensor, SIGN: tl.constexpr, TURNED: tl.constexpr) -> tl.tensor:
+    channel = tl.arange(0, x.shape[1])[None, :]
+    turn = tl.load(turns + position[:, None] * TURNED + channel, channel < TURNED, 0.0)
+    turn = tl.where(channel < TURNED, turn, 1.0 - channel % 2)
+    cos, sin = tl.split(tl.reshape(turn, (x.shape[0], x.shape[1] // 2, 2)))
+    a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(a * cos + SIGN * b * sin, b * cos - SIGN * a * sin), x.shape)
+
+
+@triton.jit
+def load_unit(qkv: tl.tensor, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+    x = load_heads(qkv, token, head, SHAPE[0] + 2 * SHAPE[1], SHAPE[2])
+    scale = inverse_rms(x, SHAPE[2])
+    return x * scale, scale
+
+
+@triton.jit
+def load_tile(tiles: tl.tensor, tile: tl.tensor) -> tuple:
+    return tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
+
+
+@triton.jit
+def query_tile(tiles: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+    """This program's rows. `slot` is their place in tensors of [kv_heads, T, heads of the group]."""
+    GROUP: tl.constexpr = SHAPE[0] // SHAPE[1]
+    diagonal, start, end = load_tile(tiles, tl.program_id(0) // SHAPE[0])
+    kv, row = tl.program_id(0) % SHAPE[1], tl.arange(0, TILE)
+    first = diagonal + tl.program_id(0) // SHAPE[1] % GROUP * (TILE // GROUP)
+    token = tl.minimum(first + row // GROUP, end - 1)
+    slot = (kv * count + token) * GROUP + row % GROUP
+    return kv, start, diagonal, first, end, token, kv * GROUP + row % GROUP, slot, first + row // GROUP < end
+
+
+@triton.jit
+def key_tile(keys: tl.tensor, qkv: tl.tensor, token: tl.tensor, kv: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+    k = load_parts(keys + head_rows(token, kv, SHAPE[1], SHAPE[2]), SHAPE[2])
+    return k, load_parts(qkv + head_rows(token, SHAPE[0] + SHAPE[1] + kv, SHAPE[0] + 2 * SHAPE[1], SHAPE[2]), SHAPE[2])
+
+
+@triton.jit
+def keys_kernel(qkv: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor, SHAPE: tl.constexpr) -> None:
+    first, start, end = load_tile(tiles, tl.program_id(0) // SHAPE[1])
+    kv, token = tl.program_id(0) % SHAPE[1], tl.minimum(first + tl.arange(0, TILE), end - 1)
+    unit, _ = load_unit(qkv, token, SHAPE[0] + kv, SHAPE)
+    k = rotate(unit, turns, token - start, 1, SHAPE[3])
+    store_heads(keys, k, first + tl.arange(0, TILE) < end, token, kv, SHAPE[1], SHAPE[2])
+
+
+@triton.jit
+def add_keys(
+    scores: tl.tensor, v: tl.tuple, top: tl.tensor, total: tl.tensor, out: tl.tuple, SHIFT: tl.constexpr
+) -> tuple:
+    if SHIFT:
+        higher = tl.maximum(top, tl.max(scores, 1))
+        fade = tl.exp2(top - higher)
+        top, total, scores = higher, total * fade, scores - higher[:, None]
+        out = in_parts(padded(out) * fade[:, None], out[0].shape[1] + (len(out) - 1) * out[-1].shape[1])
+    weights = tl.exp2(scores)
+    return top, total + tl.sum(weights, 1), add_weighted(out, weights, v)
+
+
+@triton.jit
+def attend_tile(
+    q: tl.tuple, keys: tl.tensor, qkv: tl.tensor, rows: tl.tuple, SHIFT: tl.constexpr, SHAPE: tl.constexpr
+) -> tuple:
+    """The softmax-weighted values and the log of the weights' sum, with a running maximum only if SHIFT."""
+    kv, start, diagonal, _, end, token, _, _, _ = rows
+    top = tl.full((TILE,), -float("inf") if SHIFT else 0.0, tl.float32)
+    total, out = tl.zeros((TILE,), tl.float32), zeros_like_parts(q)
+    for first in range(start, diagonal, TILE):
+        k, v = key_tile(keys, qkv, first + tl.arange(0, TILE), kv, SHAPE)
+        top, total, out = add_keys(inner(q, k), v, top, total, out, SHIFT)
+    key = diagonal + tl.arange(0, TILE)
+    k, v = key_tile(keys, qkv, tl.minimum(key, end - 1), kv, SHAPE)
+    scores = tl.where(key[None, :] <= token[:, None], inner(q, k), -float("inf"))
+    top, total, out = add_keys(scores, v, top, total, out, SHIFT)
+    return padded(out) * (1 / total)[:, None], top + tl.log2(total)
+
+
+@triton.jit(do_not_specialize=["count"])
+def heads_kernel(
+    y: tl.tensor, qkv: tl.tensor, gains: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor,
+    log_sums: tl.tensor, extras: tl.tuple, count: tl.tensor, SHAPE: tl.constexpr, FINISH: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = query_tile(tiles, count, SHAPE)
+    _, start, _, first, end, token, head, slot, live = rows
+    if first >= end:
+        return
+    gain = tl.load(gains + head) * (SHAPE[2] ** -0.5 / LN_2)
+    unit, _ = load_unit(qkv, token, head, SHAPE)
+    q = in_parts((rotate(unit, turns, token - start, 1, SHAPE[3]) * gain[:, None]).to(y.dtype.element_ty), SHAPE[2])
+    # Normalised queries and keys bound the scores. Unless a gain is large, their powers fit in fp32 as they are.
+    if tl.max(tl.abs(gain)) * SHAPE[2] < SAFE_SCORE:
+        out, log_sum = attend_tile(q, keys, qkv, rows, False, SHAPE)
+    else:
+        out, log_sum = attend_tile(q, keys, qkv, rows, True, SHAPE)
+    if FINISH is not None:
+        out = FINISH(out, qkv, rows, extras, SHAPE)
+    store_heads(y, out, live, token, head, SHAPE[0], SHAPE[2])
+    tl.store(log_sums + slot, log_sum, live)
+
+
+@triton.jit(do_not_specialize=["count"])
+def queries_backward_kernel(
+    y: tl.tensor, qkv: tl.tensor, gains: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor,
+    log_sums: tl.tensor, d_y: tl.tensor, d_qkv: tl.tensor, d_gains: tl.tensor, notes: tl.tensor, deltas: tl.tensor,
+    extras: tl.tuple, count: tl.tensor, SHAPE: tl.constexpr, UNDO: tl.constexpr,
+) -> None:  # fmt: skip
+    """For the keys it leaves `deltas`, and in `notes` each finished query beside the gradient of its output."""
+    HEADS: tl.constexpr = SHAPE[0]
+    SIZE: tl.constexpr = SHAPE[2]
+    rows = query_tile(tiles, count, SHAPE)
+    kv, start, diagonal, first, end, token, head, slot, live = rows
+    if first >= end:
+        return
+    result, grad = load_heads(y, token, head, HEADS, SIZE), load_heads(d_y, token, head, HEADS, SIZE)
+    delta, gain = tl.sum(grad * result, 1), tl.load(gains + head)
+    if UNDO is not None:
+        grad = UNDO(grad, result, qkv, d_qkv, rows, extras, SHAPE)
+    unit, _ = load_unit(qkv, token, head, SHAPE)
+    query = rotate(unit, turns, token - start, 1, SHAPE[3]) * (gain * (SIZE**-0.5 / LN_2))[:, None]
+    query, grad = query.to(y.dtype.element_ty), grad.to(y.dtype.element_ty)
+    store_heads(notes, query, live, slot, 0, 2, SIZE)
+    store_heads(notes, grad, live, slot, 1, 2, SIZE)
+    tl.store(deltas + slot, delta, live)
+
+    q, d_out = in_parts(query, SIZE), in_parts(grad, SIZE)
+    log_sum, key = tl.load(log_sums + slot)[:, None], diagonal + tl.arange(0, TILE)
+    k, v = key_tile(keys, qkv, tl.minimum(key, end - 1), kv, SHAPE)
+    weights = tl.where(key[None, :] <= token[:, None], tl.exp2(inner(q, k) - log_sum), 0.0)
+    d_q = add_weighted(zeros_like_parts(q), weights * (inner(d_out, v) - delta[:, None]), k)
+    for earlier in range(start, diagonal, TILE):
+        k, v = key_tile(keys, qkv, earlier + tl.arange(0, TILE), kv, SHAPE)
+        weights = tl.exp2(inner(q, k) - log_sum)
+        d_q = add_weighted(d_q, weights * (inner(d_out, v) - delta[:, None]), k)
+
+    d_unit = rotate(padded(d_q) * SIZE**-0.5, turns, token - start, -1, SHAPE[3])
+    unit, scale = load_unit(qkv, token, head, SHAPE)  # again, to free registers for the loop
+    tl.store(d_gains + token * HEADS + head, tl.sum(d_unit * unit, 1), live)
+    d_raw = through_norm(d_unit, unit, scale * gain[:, None], SIZE)
+    store_heads(d_qkv, d_raw, live, token, head, HEADS + 2 * SHAPE[1], SIZE)
+
+
+@triton.jit
+def load_note(notes: tl.tensor, rest: tl.tensor, row: tl.tensor, column: tl.constexpr) -> tuple:
+    first = notes.load([row, column])
+    return (first,) if rest is None else (first, rest.load([row, column + first.shape[1]]))
+
+
+@triton.jit(do_not_specialize=["count"])
+def keys_backward_kernel(
+    qkv: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor, log_sums: tl.tensor, notes: tl.tensor,
+    rest: tl.tensor, deltas: tl.tensor, d_qkv: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr, ADD: tl.constexpr,
+) -> None:  # fmt: skip
+    GROUP: tl.constexpr = SHAPE[0] // SHAPE[1]
+    WIDTH: tl.constexpr = SHAPE[0] + 2 * SHAPE[1]
+    STEP: tl.constexpr = notes.block_shape[0]
+    first, start, end = load_tile(tiles, tl.program_id(0) // SHAPE[1])
+    kv, token = tl.program_id(0) % SHAPE[1], tl.minimum(first + tl.arange(0, TILE), end - 1)
+    k, v = key_tile(keys, qkv, token, kv, SHAPE)
+    d_k, d_v = zeros_like_parts(k), zeros_like_parts(k)
+    base, stop = kv * count * GROUP, end * GROUP
+    # Steps are counted back from the segment's end, so only those that meet this tile's own queries need a mask.
+    later = tl.maximum(end - first - TILE, 0) * GROUP // STEP
+    bounds = stop - tl.cdiv(stop - first * GROUP, STEP) * STEP, stop - later * STEP, stop
+    for part in tl.static_range(2):
+        for lowest in range(bounds[part], bounds[part + 1], STEP):
+            row = lowest + tl.arange(0, STEP)
+            slot = base + (row if part else tl.maximum(row, 0))
+            q, d_out = load_note(notes, rest, base + lowest, 0), load_note(notes, rest, base + lowest, SHAPE[2])
+            weights = tl.exp2(inner(k, q) - tl.load(log_sums + slot)[None, :])
+            if part == 0:
+                weights = tl.where(token[:, None] * GROUP <= row[None, :], weights, 0.0)
+            d_v = add_weighted(d_v, weights, d_out)
+            d_k = add_weighted(d_k, weights * (inner(v, d_out) - tl.load(deltas + slot)[None, :]), q)
+    live, own = first + tl.arange(0, TILE) < end, SHAPE[0] + SHAPE[1] + kv
+    unit, scale = load_unit(qkv, token, SHAPE[0] + kv, SHAPE)
+    d_unit = rotate(padded(d_k) * LN_2, turns, token - start, -1, SHAPE[3])
+    store_heads(d_qkv, through_norm(d_unit, unit, scale, SHAPE[2]), live, token, SHAPE[0] + kv, WIDTH, SHAPE[2])
+    begun = load_heads(d_qkv, token, own, WIDTH, SHAPE[2]) if ADD else 0.0
+    store_heads(d_qkv, begun + padded(d_v), live, token, own, WIDTH, SHAPE[2])
+
+
+def head_options(size: int, registers: int) -> dict[str, Any]:
+    """Few registers let several programs share an SM, so that one's matmuls overlap another's exponentials."""
+    return {"num_warps": 4, "num_stages": 3 if size <= 64 else 2, "maxnreg": registers if size <= 64 else None}
+
+
+def heads_forward(qkv: Tensor, gains: Tensor, turns: Tensor, tiles: Tensor, finish: Any = None, *extras: Any) -> tuple:
+    """The [T, D] output, then all else that the backward pass needs. `finish` may change each tile of the output."""
+    (count, width, size), heads = qkv.shape, len(gains)
+    kv_heads = (width - heads) // 2
+    if size not in (16, 32, 48, 64, 96, 128) or heads // kv_heads not in (1, 2, 4, 8, 16):
+        raise ValueError("it needs heads of 16, 32, 48, 64, 96 or 128, and 1, 2, 4, 8 or 16 for each key head")
+    keys, y = qkv.new_empty(count, kv_heads, size), qkv.new_empty(count, heads * size)
+    gains = gains.clone()  # aligned, or some layers would compile kernels of their own
+    kept = y, qkv, gains, turns, tiles, keys, gains.new_empty(count * heads)
+    shape = tl.constexpr((heads, kv_heads, size, turns.shape[1]))
+    keys_kernel[(len(tiles) * kv_heads,)](qkv, turns, tiles, keys, shape)
+    heads_kernel[(len(tiles) * heads,)](*kept, extras, count, shape, finish, **head_options(size, 128))
+    return kept
+
+
+def heads_backward(kept: Sequence[Tensor], d_y: Tensor, undo: Any = None, *extras: Any) -> tuple[Tensor, Tensor]:
+    """The gradients of qkv and the gains. `undo` goes back through `finish`, and writes its part of the values'."""
+    _, qkv, gains, turns, tiles, keys, log_sums = kept
+    (count, kv_heads, size), d_qkv, d_gains = keys.shape, torch.empty_like(qkv), gains.new_empty(len(qkv), len(gains))
+    notes, deltas = qkv.new_empty(len(log_sums), 2 * size), torch.empty_like(log_sums)
+    shape, options = tl.constexpr((len(gains), kv_heads, size, turns.shape[1])), head_options(size, 168)
+    tensors: Any = *kept, d_y.contiguous(), d_qkv, d_gains, notes, deltas
+    queries_backward_kernel[(len(tiles) * len(gains),)](*tensors, extras, count, shape, undo, **options)
+    step = 64 if size <= 96 else 32
+    blocks = [TensorDescriptor.from_tensor(notes, [step, part]) if part else None for part in head_parts(size)]
+    tensors = qkv, turns, tiles, keys, log_sums, *blocks, deltas, d_qkv
+    keys_backward_kernel[(len(tiles) * kv_heads,)](*tensors, count, shape, undo is not None, **options)
+    return d_qkv, d_gains.sum(0)
+
+
+# <<< shared: fused heads
+
+
+# >>> shared: capped loss
+class Squash(NamedTuple):
+    """The shape of a soft cap. `fused` also returns the slope."""
+
+    twin: Callable[[Tensor], Tensor]
+    fused: Any
+
+
+@triton.jit
+def tanh_and_slope(x: tl.tensor) -> tuple:
+    tanh = 2 * tl.sigmoid(2 * x) - 1
+    return tanh, 1 - tanh * tanh
+
+
+TANH = Squash(torch.tanh, tanh_and_slope)
+
+
+def soft_cap(logits: Tensor, cap: float, squash: Squash = TANH) -> Tensor:
+    return cap * squash.twin(logits.float() / cap)
+
+
+def row_losses_twin(
+    logits: Tensor, targets: Tensor, cap: float, squash: Squash = TANH, temperature: float = 1.0, z: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Cross-entropies, or 0 for a target of -1. The gradient also has that of `z` times the log-sum-exp squared."""
+    with torch.enable_grad():
+        capped = soft_cap(logits.requires_grad_(), cap, squash) / temperature
+        losses = F.cross_entropy(capped, targets, ignore_index=-1, reduction="none")
+        total = losses + z * (targets >= 0) * capped.logsumexp(1).square() if z else losses
+        return losses.detach(), torch.autograd.grad(total.sum(), logits)[0]
+
+
+@triton.jit
+def row_losses_kernel(
+    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, cap: tl.tensor, sharpness: tl.tensor, z: tl.tensor,
+    V: tl.constexpr, SQUASH: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(V))
+    target = tl.load(targets + row)
+    squashed, slope = SQUASH(tl.load(logits + row * V + column, column < V, 0.0).to(tl.float32) * (1 / cap))
+    capped = tl.where(column < V, cap * sharpness * squashed, -float("inf"))
+    top = tl.max(capped)
+    weights, right = tl.exp(capped - top), column == target.to(tl.int32)
+    total, scored = tl.sum(weights), (target >= 0).to(tl.float32)
+    tl.store(losses + row, scored * (tl.log(total) - tl.sum(tl.where(right, capped - top, 0.0))))
+    share = scored * sharpness * (1 + 2 * z * (top + tl.log(total))) / total
+    tl.store(logits + row * V + column, (weights * share - tl.where(right, sharpness, 0.0)) * slope, column < V)
+
+
+def row_losses(
+    logits: Tensor, targets: Tensor, cap: float, squash: Squash = TANH, temperature: float = 1.0, z: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Overwrites the logits with their gradient."""
+    losses, size = logits.new_empty(len(logits), dtype=torch.float32), logits.shape[1]
+    warps, numbers = min(32, triton.next_power_of_2(triton.cdiv(size, 1024))), (cap, 1 / temperature, z)
+    row_losses_kernel[(len(logits),)](logits, targets, losses, *numbers, size, squash.fused, num_warps=warps)
+    return losses, logits
+
+
+# <<< shared: capped loss
+
+
+# >>> shared: adamw
+class AdamW:
+    """PyTorch's fused AdamW on the tensors' `.grad`, with state that exists from the start."""
+
+    def __init__(self, weights: Mapping[str, Tensor], betas: tuple[float, float], eps: float, decay: float) -> None:
+        self.weights = weights
+        self.options: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": decay}
+        self.state = {
+            f"{kind}.{name}": torch.zeros_like(x) for kind in ("mean", "square") for name, x in weights.items()
+        }
+        self.state |= {f"steps.{name}": x.new_zeros(()) for name, x in weights.items()}
+
+    def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
+        weights = list(self.weights.values())
+        grads: list = [x.grad for x in weights]
+        kinds = "mean", "square", "steps"
+        means, squares, steps = ([self.state[f"{kind}.{name}"] for name in self.weights] for kind in kinds)
+        options: dict = self.options | {"lr": lr, "grad_scale": divisor, "found_inf": skip}
+        adamw(weights, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
+
+
+def clipping_divisor(norm: Tensor, limit: float) -> Tensor:
+    return ((norm + 1e-6) / limit).clamp(min=1) if limit else torch.ones_like(norm)
+
+
+# <<< shared: adamw
+
+
 # >>> shared: artifact container
 ARTIFACT_MAGIC, ARTIFACT_VERSION = b"PENT", 1
 ARTIFACT_HEADER = struct.Struct("<4sII")  # magic, CRC-32 of the body, length of the body's brotli part
@@ -1654,13 +2182,62 @@ def unpack_artifact(data: bytes, path: Path) -> tuple[dict[str, Tensor], dict]:
 # <<< shared: artifact container
 
 
+# >>> shared: artifact files
+EVAL_SECONDS = 600
+
+
+def artifact_path(cfg: Settings) -> Path:
+    return Path(cfg.artifact_dir or Path("logs", cfg.run_id), ARTIFACT)
+
+
+def check_artifact_place(cfg: Settings) -> None:
+    artifact = artifact_path(cfg)
+    place = next(parent for parent in artifact.absolute().parents if parent.exists())
+    if not (place.is_dir() and os.access(place, os.W_OK)):
+        raise UserError(f"{place} is not a folder that the model can be written to: choose another ARTIFACT_DIR")
+    if artifact.exists() and not (
+        checkpoints_in(checkpoint_folder(cfg))
+        and unpack_artifact(artifact.read_bytes(), artifact)[1]["run_id"] == cfg.run_id
+    ):
+        raise UserError(f"{artifact} belongs to another run: move it, or choose another RUN_ID or ARTIFACT_DIR")
+
+
+def describe_model(cfg: Settings, tokenizer: Tokenizer) -> dict[str, Any]:
+    shape = {spec.name: getattr(cfg, spec.name) for spec in fields(Shape)}
+    return {"track": TRACK, "shape": shape, "tokenizer": tokenizer.checksum(), "run_id": cfg.run_id}
+
+
+def write_artifact(cfg: Settings, data: bytes) -> None:
+    artifact_path(cfg).parent.mkdir(parents=True, exist_ok=True)
+    with replacing(artifact_path(cfg)) as temporary:
+        temporary.write_bytes(data)
+
+
+def read_artifact(cfg: Settings, world: World, tokenizer: Tokenizer) -> tuple[dict[str, Tensor], dict]:
+    path = artifact_path(cfg)
+    if not world.lead(path.is_file):
+        raise UserError(f"there is no model at {path}: check RUN_ID and ARTIFACT_DIR, or finish the run first")
+    stored, facts = unpack_artifact(world.lead(path.read_bytes), path)
+    if facts["track"] != TRACK:
+        raise UserError(f"{path} is a model of the {facts['track']} track: use that track's script")
+    if facts["tokenizer"] != tokenizer.checksum():
+        raise UserError(f"{path} was not trained with {tokenizer.path}: set DATA_PATH or TOKENIZER_PATH")
+    return stored, facts
+
+
+def final_figures(log: Log, score: Score, seconds: float) -> dict[str, Any]:
+    late = seconds > EVAL_SECONDS
+    log(f"total_eval_time:{seconds:.1f}s" + f" (over the track's {EVAL_SECONDS} s)" * late)
+    log(f"final_exact {score.line()} val_tokens:{score.val_tokens} val_bytes:{score.val_bytes}")
+    return score._asdict() | {"eval_time_ms": round(1000 * seconds), "in_time": not late}
+
+
+# <<< shared: artifact files
+
+
 # ======================================================================================================================
 # Kernels. Each operation has a plain twin, which defines it and runs on a CPU, and a fused form for the GPU.
 # ======================================================================================================================
-
-TILE = tl.constexpr(64)  # tokens of a segment that attention takes at a time
-LN_2 = tl.constexpr(math.log(2))
-SAFE_SCORE = tl.constexpr(90)  # 2 to this power, or to its negative, leaves room in fp32 for the sums over keys
 
 
 class Batch(NamedTuple):
@@ -1674,41 +2251,7 @@ class Batch(NamedTuple):
     segments: Segments
 
 
-# ---- Norm and mix. Both hand their inputs back: the gradient of later uses then arrives in the backward kernel,
-# ---- which adds to it on the way, and autograd needs no pass of its own over [T, D] for the sum.
-
-
-def norm_twin(x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
-    return x, (gain * rms_norm(x)).to(x.dtype)
-
-
-@triton.jit(do_not_specialize=["count"])
-def norm_kernel(
-    x: tl.tensor, n: tl.tensor, scales: tl.tensor, gain: tl.tensor, count: tl.tensor, ROWS: tl.constexpr,
-    D: tl.constexpr,
-) -> None:  # fmt: skip
-    row, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
-    value = tl.load(x + at, live, 0.0).to(tl.float32)
-    scale = gain * inverse_rms(value, D)
-    tl.store(n + at, value * scale, live)
-    tl.store(scales + row[:, None], scale, row[:, None] < count)
-
-
-class Norm(torch.autograd.Function):
-    """Keeps only its result, so the caller may go on to add to x in place."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
-        n, scales, ctx.gain = torch.empty_like(x), x.new_empty(len(x), dtype=torch.float32), gain
-        over_rows(norm_kernel, x, x, n, scales, gain)
-        ctx.save_for_backward(n, scales)
-        return x.detach(), n
-
-    @staticmethod
-    def backward(ctx: Any, d_later: Tensor, d_n: Tensor) -> tuple:
-        d_x = torch.empty_like(ctx.saved_tensors[0])
-        over_rows(norm_backward_kernel, d_x, *ctx.saved_tensors, d_n.contiguous(), d_later.contiguous(), d_x, ctx.gain)
-        return d_x, None
+# ---- Mix: a sum of streams, each with a weight for each channel, and its norm
 
 
 def mix_twin(summed: bool, gain: float | None, *operands: Tensor) -> tuple:
@@ -1770,11 +2313,6 @@ def mix_backward_kernel(
         tl.store(d_weights + (tl.program_id(0) * len(streams) + i) * D + each, sums[i], each < D)
 
 
-def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
-    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
-    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
-
-
 class Mix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, summed: bool, gain: float | None, *operands: Tensor) -> tuple:
@@ -1824,18 +2362,6 @@ class Project(torch.autograd.Function):
 # ---- Heads: norm, rotation, query gain, attention, XSA and gate
 
 
-def before_attention(qkv: Tensor, gains: Tensor, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """qkv is [T, heads + 2 kv_heads, size]. `turns` holds a cosine and a sine for each pair of rotating channels."""
-    heads, kv_heads, turned = len(gains), (qkv.shape[1] - len(gains)) // 2, turns.shape[1]
-    unit = rms_norm(qkv[:, : heads + kv_heads])
-    (a, b), (cos, sin) = (x.unflatten(-1, (-1, 2)).unbind(-1) for x in (unit[..., :turned], turns[:, None]))
-    rotated = torch.stack([a * cos + b * sin, b * cos - a * sin], -1).flatten(-2)
-    q, k = torch.cat([rotated, unit[..., turned:]], -1).split([heads, kv_heads], 1)
-    # The libraries are faster on repeated keys and values than on grouped ones.
-    k, v = (x.to(qkv.dtype).repeat_interleave(heads // kv_heads, 1) for x in (k, qkv[:, heads + kv_heads :]))
-    return (q * gains[:, None]).to(qkv.dtype), k, v
-
-
 def after_attention(y: Tensor, v: Tensor, gates: Tensor, xsa: bool) -> Tensor:
     out, own = y.float(), F.normalize(v.float(), dim=-1)
     if xsa:
@@ -1851,245 +2377,59 @@ def heads_twin(
     return after(attend(q, k, v, batch.segments), v, gates, xsa)
 
 
-# The kernels take SHAPE = (heads, kv_heads, size, turned). A query tile has TILE rows: a few tokens, each with all the
-# heads that share one key head. Scores are in units of log 2.
-
-
-@triton.jit
-def rotate(x: tl.tensor, turns: tl.tensor, position: tl.tensor, SIGN: tl.constexpr, TURNED: tl.constexpr) -> tl.tensor:
-    channel = tl.arange(0, x.shape[1])[None, :]
-    turn = tl.load(turns + position[:, None] * TURNED + channel, channel < TURNED, 0.0)
-    turn = tl.where(channel < TURNED, turn, 1.0 - channel % 2)
-    cos, sin = tl.split(tl.reshape(turn, (x.shape[0], x.shape[1] // 2, 2)))
-    a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    return tl.reshape(tl.join(a * cos + SIGN * b * sin, b * cos - SIGN * a * sin), x.shape)
-
-
-@triton.jit
-def head_rows(token: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """Offsets into a [T, HEADS, SIZE] tensor."""
-    return ((token.to(tl.int64) * HEADS + head) * SIZE)[:, None] + tl.arange(0, SIZE)[None, :]
-
-
-@triton.jit
-def load_unit(qkv: tl.tensor, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tuple:
-    x = tl.load(qkv + head_rows(token, head, SHAPE[0] + 2 * SHAPE[1], SHAPE[2])).to(tl.float32)
-    scale = inverse_rms(x, SHAPE[2])
-    return x * scale, scale
-
-
 @triton.jit
 def load_own_value(qkv: tl.tensor, token: tl.tensor, kv: tl.tensor, xsa: tl.tensor, SHAPE: tl.constexpr) -> tuple:
     """The value at unit length, and 1 over its length. Both are 0 without XSA."""
-    v = tl.load(qkv + head_rows(token, SHAPE[0] + SHAPE[1] + kv, SHAPE[0] + 2 * SHAPE[1], SHAPE[2])).to(tl.float32)
+    v = load_heads(qkv, token, SHAPE[0] + SHAPE[1] + kv, SHAPE[0] + 2 * SHAPE[1], SHAPE[2])
     scale = xsa * tl.rsqrt(tl.maximum(tl.sum(v * v, 1), 1e-24))[:, None]
     return v * scale, scale
 
 
 @triton.jit
-def load_tile(tiles: tl.tensor, tile: tl.tensor) -> tuple:
-    return tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
-
-
-@triton.jit
-def query_tile(tiles: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr) -> tuple:
-    """This program's rows. `slot` is their place in tensors of [kv_heads, T, heads of the group]."""
-    GROUP: tl.constexpr = SHAPE[0] // SHAPE[1]
-    diagonal, start, end = load_tile(tiles, tl.program_id(0) // SHAPE[0])
-    kv, row = tl.program_id(0) % SHAPE[1], tl.arange(0, TILE)
-    first = diagonal + tl.program_id(0) // SHAPE[1] % GROUP * (TILE // GROUP)
-    token = tl.minimum(first + row // GROUP, end - 1)
-    slot = (kv * count + token) * GROUP + row % GROUP
-    return kv, start, diagonal, first, end, token, kv * GROUP + row % GROUP, slot, first + row // GROUP < end
-
-
-@triton.jit
-def key_tile(keys: tl.tensor, qkv: tl.tensor, token: tl.tensor, kv: tl.tensor, SHAPE: tl.constexpr) -> tuple:
-    k = tl.load(keys + head_rows(token, kv, SHAPE[1], SHAPE[2]))
-    return k, tl.load(qkv + head_rows(token, SHAPE[0] + SHAPE[1] + kv, SHAPE[0] + 2 * SHAPE[1], SHAPE[2]))
-
-
-@triton.jit
-def keys_kernel(qkv: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor, SHAPE: tl.constexpr) -> None:
-    first, start, end = load_tile(tiles, tl.program_id(0) // SHAPE[1])
-    kv, token = tl.program_id(0) % SHAPE[1], tl.minimum(first + tl.arange(0, TILE), end - 1)
-    unit, _ = load_unit(qkv, token, SHAPE[0] + kv, SHAPE)
-    k = rotate(unit, turns, token - start, 1, SHAPE[3])
-    tl.store(keys + head_rows(token, kv, SHAPE[1], SHAPE[2]), k, (first + tl.arange(0, TILE) < end)[:, None])
-
-
-@triton.jit
-def add_keys(
-    scores: tl.tensor, v: tl.tensor, top: tl.tensor, total: tl.tensor, out: tl.tensor, SHIFT: tl.constexpr
-) -> tuple:
-    if SHIFT:
-        higher = tl.maximum(top, tl.max(scores, 1))
-        fade = tl.exp2(top - higher)
-        top, total, out, scores = higher, total * fade, out * fade[:, None], scores - higher[:, None]
-    weights = tl.exp2(scores)
-    return top, total + tl.sum(weights, 1), tl.dot(weights.to(v.dtype), v, out)
-
-
-@triton.jit
-def attend_tile(
-    q: tl.tensor, keys: tl.tensor, qkv: tl.tensor, kv: tl.tensor, start: tl.tensor, diagonal: tl.tensor,
-    end: tl.tensor, token: tl.tensor, SHIFT: tl.constexpr, SHAPE: tl.constexpr,
-) -> tuple:  # fmt: skip
-    """The softmax-weighted values and the log of the weights' sum, with a running maximum only if SHIFT."""
-    top = tl.full((TILE,), -float("inf") if SHIFT else 0.0, tl.float32)
-    total, out = tl.zeros((TILE,), tl.float32), tl.zeros(q.shape, tl.float32)
-    for first in range(start, diagonal, TILE):
-        k, v = key_tile(keys, qkv, first + tl.arange(0, TILE), kv, SHAPE)
-        top, total, out = add_keys(tl.dot(q, k.T), v, top, total, out, SHIFT)
-    key = diagonal + tl.arange(0, TILE)
-    k, v = key_tile(keys, qkv, tl.minimum(key, end - 1), kv, SHAPE)
-    scores = tl.where(key[None, :] <= token[:, None], tl.dot(q, k.T), -float("inf"))
-    top, total, out = add_keys(scores, v, top, total, out, SHIFT)
-    return out * (1 / total)[:, None], top + tl.log2(total)
-
-
-@triton.jit(do_not_specialize=["count"])
-def heads_kernel(
-    qkv: tl.tensor, gates: tl.tensor, gains: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor,
-    y: tl.tensor, log_sums: tl.tensor, alongs: tl.tensor, xsa: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr,
-) -> None:  # fmt: skip
-    kv, start, diagonal, first, end, token, head, slot, live = query_tile(tiles, count, SHAPE)
-    if first >= end:
-        return
-    gain = tl.load(gains + head) * (SHAPE[2] ** -0.5 / LN_2)
-    unit, _ = load_unit(qkv, token, head, SHAPE)
-    q = (rotate(unit, turns, token - start, 1, SHAPE[3]) * gain[:, None]).to(keys.dtype.element_ty)
-    # Normalised queries and keys bound the scores. Unless a gain is large, their powers fit in fp32 as they are.
-    if tl.max(tl.abs(gain)) * SHAPE[2] < SAFE_SCORE:
-        out, log_sum = attend_tile(q, keys, qkv, kv, start, diagonal, end, token, False, SHAPE)
-    else:
-        out, log_sum = attend_tile(q, keys, qkv, kv, start, diagonal, end, token, True, SHAPE)
+def exclude_and_gate(
+    out: tl.tensor, qkv: tl.tensor, rows: tl.tuple, extras: tl.tuple, SHAPE: tl.constexpr
+) -> tl.tensor:
+    kv, _, _, _, _, token, head, slot, live = rows
+    gates, alongs, xsa = extras
     own, _ = load_own_value(qkv, token, kv, xsa, SHAPE)
     along = tl.sum(out * own, 1)
-    gate = tl.sigmoid(tl.load(gates + token * SHAPE[0] + head).to(tl.float32))
-    result = (out - along[:, None] * own) * gate[:, None]
-    tl.store(y + head_rows(token, head, SHAPE[0], SHAPE[2]), result, live[:, None])
-    tl.store(log_sums + slot, log_sum, live)
     tl.store(alongs + slot, along, live)
+    return (out - along[:, None] * own) * tl.sigmoid(tl.load(gates + token * SHAPE[0] + head).to(tl.float32))[:, None]
 
 
-@triton.jit(do_not_specialize=["count"])
-def queries_backward_kernel(
-    qkv: tl.tensor, gates: tl.tensor, gains: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor,
-    y: tl.tensor, log_sums: tl.tensor, alongs: tl.tensor, d_y: tl.tensor, d_qkv: tl.tensor, d_gates: tl.tensor,
-    d_gains: tl.tensor, queries: tl.tensor, d_outs: tl.tensor, deltas: tl.tensor, xsa: tl.tensor, count: tl.tensor,
+@triton.jit
+def exclude_and_gate_backward(
+    grad: tl.tensor, result: tl.tensor, qkv: tl.tensor, d_qkv: tl.tensor, rows: tl.tuple, extras: tl.tuple,
     SHAPE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Goes back through the gate and XSA, then to the queries. Leaves `queries`, `d_outs` and `deltas` for the keys."""
-    HEADS: tl.constexpr = SHAPE[0]
-    GROUP: tl.constexpr = HEADS // SHAPE[1]
-    SIZE: tl.constexpr = SHAPE[2]
-    kv, start, diagonal, first, end, token, head, slot, live = query_tile(tiles, count, SHAPE)
-    if first >= end:
-        return
-    result = tl.load(y + head_rows(token, head, HEADS, SIZE)).to(tl.float32)
-    grad = tl.load(d_y + head_rows(token, head, HEADS, SIZE)).to(tl.float32)
-    gate = tl.sigmoid(tl.load(gates + token * HEADS + head).to(tl.float32))
+) -> tl.tensor:  # fmt: skip
+    GROUP: tl.constexpr = SHAPE[0] // SHAPE[1]
+    kv, _, _, first, end, token, head, slot, live = rows
+    gates, alongs, d_gates, xsa = extras
+    gate = tl.sigmoid(tl.load(gates + token * SHAPE[0] + head).to(tl.float32))
     own, inverse_length = load_own_value(qkv, token, kv, xsa, SHAPE)
-    delta, grad_along = tl.sum(grad * result, 1), tl.sum(grad * own, 1)[:, None]
+    grad_along = tl.sum(grad * own, 1)[:, None]
     d_out = gate[:, None] * (grad - grad_along * own)
     d_own = -inverse_length * (tl.load(alongs + slot)[:, None] * d_out + grad_along * result)
-    each = first + tl.arange(0, TILE // GROUP)
-    d_v = tl.sum(tl.reshape(d_own, (TILE // GROUP, GROUP, SIZE)), 1)
-    tl.store(d_qkv + head_rows(each, HEADS + SHAPE[1] + kv, HEADS + 2 * SHAPE[1], SIZE), d_v, (each < end)[:, None])
-    tl.store(d_gates + token * HEADS + head, delta * (1 - gate), live)
-
-    gain = tl.load(gains + head)
-    unit, _ = load_unit(qkv, token, head, SHAPE)
-    q = rotate(unit, turns, token - start, 1, SHAPE[3]) * (gain * (SIZE**-0.5 / LN_2))[:, None]
-    q, d_out = q.to(keys.dtype.element_ty), d_out.to(keys.dtype.element_ty)
-    tl.store(queries + head_rows(slot, 0, 1, SIZE), q, live[:, None])
-    tl.store(d_outs + head_rows(slot, 0, 1, SIZE), d_out, live[:, None])
-    tl.store(deltas + slot, delta, live)
-
-    log_sum, key = tl.load(log_sums + slot)[:, None], diagonal + tl.arange(0, TILE)
-    k, v = key_tile(keys, qkv, tl.minimum(key, end - 1), kv, SHAPE)
-    weights = tl.where(key[None, :] <= token[:, None], tl.exp2(tl.dot(q, k.T) - log_sum), 0.0)
-    d_q = tl.dot((weights * (tl.dot(d_out, v.T) - delta[:, None])).to(k.dtype), k)
-    for earlier in range(start, diagonal, TILE):
-        k, v = key_tile(keys, qkv, earlier + tl.arange(0, TILE), kv, SHAPE)
-        weights = tl.exp2(tl.dot(q, k.T) - log_sum)
-        d_q = tl.dot((weights * (tl.dot(d_out, v.T) - delta[:, None])).to(k.dtype), k, d_q)
-
-    d_unit = rotate(d_q * SIZE**-0.5, turns, token - start, -1, SHAPE[3])
-    unit, scale = load_unit(qkv, token, head, SHAPE)  # again, to free registers for the loop
-    tl.store(d_gains + token * HEADS + head, tl.sum(d_unit * unit, 1), live)
-    d_q = through_norm(d_unit, unit, scale * gain[:, None], SIZE)
-    tl.store(d_qkv + head_rows(token, head, HEADS + 2 * SHAPE[1], SIZE), d_q, live[:, None])
-
-
-@triton.jit(do_not_specialize=["count"])
-def keys_backward_kernel(
-    qkv: tl.tensor, turns: tl.tensor, tiles: tl.tensor, keys: tl.tensor, log_sums: tl.tensor, queries: tl.tensor,
-    d_outs: tl.tensor, deltas: tl.tensor, d_qkv: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr,
-) -> None:  # fmt: skip
-    GROUP: tl.constexpr = SHAPE[0] // SHAPE[1]
-    STEP: tl.constexpr = queries.block_shape[0]
-    first, start, end = load_tile(tiles, tl.program_id(0) // SHAPE[1])
-    kv, token = tl.program_id(0) % SHAPE[1], tl.minimum(first + tl.arange(0, TILE), end - 1)
-    k, v = key_tile(keys, qkv, token, kv, SHAPE)
-    d_k, d_v = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
-    base, stop = kv * count * GROUP, end * GROUP
-    bounds = first * GROUP, tl.minimum((first + TILE) * GROUP, stop), stop
-    for part in tl.static_range(2):  # the queries of this tile, which need the causal mask, then the later ones
-        for lowest in range(bounds[part], bounds[part + 1], STEP):
-            row = lowest + tl.arange(0, STEP)
-            q, d_out = queries.load([base + lowest, 0]), d_outs.load([base + lowest, 0])
-            weights = tl.exp2(tl.dot(k, q.T) - tl.load(log_sums + base + row, row < stop, float("inf"))[None, :])
-            if part == 0:
-                weights = tl.where(token[:, None] <= row[None, :] // GROUP, weights, 0.0)
-            d_v = tl.dot(weights.to(v.dtype), d_out, d_v)
-            d_scores = weights * (tl.dot(v, d_out.T) - tl.load(deltas + base + row, row < stop, 0.0)[None, :])
-            d_k = tl.dot(d_scores.to(k.dtype), q, d_k)
-    live = (first + tl.arange(0, TILE) < end)[:, None]
-    at = d_qkv + head_rows(token, SHAPE[0] + kv, SHAPE[0] + 2 * SHAPE[1], SHAPE[2])
-    unit, scale = load_unit(qkv, token, SHAPE[0] + kv, SHAPE)
-    d_unit = rotate(d_k * LN_2, turns, token - start, -1, SHAPE[3])
-    tl.store(at, through_norm(d_unit, unit, scale, SHAPE[2]), live)
-    tl.store(at + SHAPE[1] * SHAPE[2], tl.load(at + SHAPE[1] * SHAPE[2]) + d_v, live)
-
-
-def head_options(size: int, registers: int) -> dict[str, Any]:
-    """Few registers let several programs share an SM, so that one's matmuls overlap another's exponentials."""
-    return {"num_warps": 4, "num_stages": 3 if size <= 64 else 2, "maxnreg": registers if size <= 64 else None}
+    d_v, each = tl.sum(tl.reshape(d_own, (TILE // GROUP, GROUP, own.shape[1])), 1), first + tl.arange(0, TILE // GROUP)
+    store_heads(d_qkv, d_v, each < end, each, SHAPE[0] + SHAPE[1] + kv, SHAPE[0] + 2 * SHAPE[1], SHAPE[2])
+    tl.store(d_gates + token * SHAPE[0] + head, tl.sum(grad * result, 1) * (1 - gate), live)
+    return d_out
 
 
 class Heads(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, gates: Tensor, gains: Tensor, turns: Tensor, xsa: bool, batch: Batch) -> Tensor:
-        (count, width, size), heads, tiles = qkv.shape, len(gains), batch.tiles
-        kv_heads = (width - heads) // 2
-        if size not in (16, 32, 64, 128) or heads // kv_heads not in (1, 2, 4, 8, 16):
-            raise ValueError("the head size (16 to 128) and the heads per key head (to 16) must be powers of 2")
-        keys, y = qkv.new_empty(count, kv_heads, size), qkv.new_empty(count, heads * size)
-        log_sums, alongs = gains.new_empty(count * heads), gains.new_empty(count * heads)
-        gains = gains.clone()  # aligned, or some layers would compile kernels of their own
-        tensors = qkv, gates, gains, turns, tiles, keys, y, log_sums, alongs
-        ctx.scalars = float(xsa), count, (shape := tl.constexpr((heads, kv_heads, size, turns.shape[1])))
-        keys_kernel[(len(tiles) * kv_heads,)](qkv, turns, tiles, keys, shape)
-        heads_kernel[(len(tiles) * heads,)](*tensors, *ctx.scalars, **head_options(size, 128))
-        ctx.save_for_backward(*tensors)
+        alongs, ctx.xsa = gains.new_empty(gates.numel()), float(xsa)
+        y, *kept = heads_forward(qkv, gains, turns, batch.tiles, exclude_and_gate, gates, alongs, ctx.xsa)
+        ctx.save_for_backward(gates, alongs, y, *kept)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple:
-        qkv, gates, gains, turns, tiles, keys, _, log_sums, _ = ctx.saved_tensors
-        d_qkv, d_gates, d_gains = torch.empty_like(qkv), torch.empty_like(gates), gains.new_empty(gates.shape)
-        _, kv_heads, size = keys.shape
-        (queries, d_outs), deltas = qkv.new_empty(2, len(log_sums), size), torch.empty_like(log_sums)
-        tensors = *ctx.saved_tensors, d_y.contiguous(), d_qkv, d_gates, d_gains, queries, d_outs, deltas
-        queries_backward_kernel[(len(tiles) * len(gains),)](*tensors, *ctx.scalars, **head_options(size, 168))
-        blocks = [
-            TensorDescriptor.from_tensor(tensor, [64 if size <= 64 else 32, size]) for tensor in (queries, d_outs)
-        ]
-        tensors = qkv, turns, tiles, keys, log_sums, *blocks, deltas, d_qkv
-        keys_backward_kernel[(len(tiles) * kv_heads,)](*tensors, *ctx.scalars[1:], **head_options(size, 168))
-        return d_qkv, d_gates, d_gains.sum(0), None, None, None
+        gates, alongs, *kept = ctx.saved_tensors
+        extras = gates, alongs, (d_gates := torch.empty_like(gates)), ctx.xsa
+        d_qkv, d_gains = heads_backward(kept, d_y, exclude_and_gate_backward, *extras)
+        return d_qkv, d_gates, d_gains, None, None, None
 
 
 # ---- MLP: squared leaky ReLU between two matmuls, added to a residual
@@ -2137,47 +2477,6 @@ class Mlp(torch.autograd.Function):
         return d_hidden @ up, d_up, d_down, d_out if ctx.needs_input_grad[3] else None
 
 
-# ---- Loss: soft cap, cross-entropy and the logits' gradient in one pass
-
-
-def soft_cap(logits: Tensor, cap: float) -> Tensor:
-    return cap * torch.tanh(logits.float() / cap)
-
-
-def capped_losses(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
-    return F.cross_entropy(soft_cap(logits, cap), targets, ignore_index=-1, reduction="none")
-
-
-def row_losses_twin(logits: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
-    with torch.enable_grad():
-        losses = capped_losses(logits.requires_grad_(), targets, cap)
-        return losses.detach(), torch.autograd.grad(losses.sum(), logits)[0]
-
-
-@triton.jit
-def row_losses_kernel(
-    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, cap: tl.tensor, V: tl.constexpr
-) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(V))
-    target = tl.load(targets + row)
-    tanh = 2 * tl.sigmoid(tl.load(logits + row * V + column, column < V, 0.0).to(tl.float32) * (2 / cap)) - 1
-    capped = tl.where(column < V, cap * tanh, -float("inf"))
-    capped -= tl.max(capped)
-    weights, right = tl.exp(capped), column == target.to(tl.int32)
-    total, scored = tl.sum(weights), (target >= 0).to(tl.float32)
-    tl.store(losses + row, scored * (tl.log(total) - tl.sum(tl.where(right, capped, 0.0))))
-    grad = weights * (scored / total) - right.to(tl.float32)
-    tl.store(logits + row * V + column, grad * (1 - tanh * tanh), column < V)
-
-
-def row_losses(logits: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
-    """Overwrites the logits with their gradient."""
-    losses, size = logits.new_empty(len(logits), dtype=torch.float32), logits.shape[1]
-    warps = min(32, triton.next_power_of_2(triton.cdiv(size, 1024)))
-    row_losses_kernel[(len(logits),)](logits, targets, losses, cap, size, num_warps=warps)
-    return losses, logits
-
-
 class Ops(NamedTuple):
     embed: Callable = embed_twin
     norm: Callable = norm_twin
@@ -2200,19 +2499,6 @@ def heads_error(heads: Callable, cfg: Settings, world: World) -> float:
     gates, d_y = random(160, cfg.num_heads, dtype=world.dtype), random(160, cfg.model_dim, dtype=world.dtype)
     rest: Any = random(cfg.num_heads).requires_grad_(), rotation_table(cfg, 100).to(world.device), True, batch
     return distance_from_twin(lambda *x: heads(*x, *rest), lambda *x: heads_twin(*x, *rest), (qkv, gates), d_y)
-
-
-def compile_for_any_length(function: Callable) -> Callable:
-    """Of the [T, ...] arguments' sizes only T may vary without another compilation."""
-    compiled = torch.compile(function)
-
-    def call(*arguments: Any) -> Any:
-        for x in arguments:
-            if isinstance(x, Tensor) and x.ndim > 1:
-                torch._dynamo.maybe_mark_dynamic(x, 0)
-        return compiled(*arguments)
-
-    return call
 
 
 def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
@@ -2241,35 +2527,15 @@ MATRICES = ("q", "k", "v", "o", "up", "down")  # each is one stack over the laye
 
 
 def rotation_table(shape: Shape, length: int) -> Tensor:
-    """[length, turned]: for each pair of neighbouring channels, its cosine and its sine."""
     turned = shape.rope_dims or shape.model_dim // shape.num_heads
-    frequencies = (shape.rope_base ** -(torch.arange(0, turned, 2) / turned)).bfloat16()  # as the record has them
-    angles = torch.outer(torch.arange(length, dtype=torch.float64), frequencies.double())
-    return torch.stack([angles.cos(), angles.sin()], -1).flatten(1).float()
+    frequencies = shape.rope_base ** -(torch.arange(0, turned, 2) / turned)
+    return turn_table(frequencies.bfloat16(), length)  # rounded as the record has them
 
 
 def layer_order(shape: Shape, looped: bool) -> list[int]:
     """The layers in the order of their visits. The first half is the encoder, whose outputs the decoder rereads."""
     layers, again = list(range(shape.num_layers)), list(range(shape.loop_start, shape.loop_end + 1))
     return layers[: shape.loop_start] + again * (shape.num_loops * looped) + layers[shape.loop_start :]
-
-
-@dataclass(eq=False)
-class Stream:
-    """A [T, D] activation. `mix` swaps in the tensor that it hands back."""
-
-    value: Tensor
-
-
-Blend = dict[Stream, Tensor]  # a sum that is not yet computed: each stream times its [D] weight
-
-
-def blend(*terms: tuple[Blend, Tensor]) -> Blend:
-    result: Blend = {}
-    for streams, factor in terms:
-        for stream, weight in streams.items():
-            result[stream] = result[stream] + weight * factor if stream in result else weight * factor
-    return result
 
 
 class Layer(NamedTuple):
@@ -2349,9 +2615,7 @@ class Model(nn.Module):
 
     def mix(self, terms: Blend, summed: bool = True, gain: float | None = None) -> tuple[Tensor, Tensor]:
         """The sum if `summed`, and its norm times `gain` if there is one."""
-        total, normed, *values = self.ops.mix(summed, gain, *(stream.value for stream in terms), *terms.values())
-        for stream, value in zip(terms, values, strict=True):
-            stream.value = value
+        total, normed = mix_streams(partial(self.ops.mix, summed, gain), terms)
         return total, normed
 
     def embed(self, batch: Batch) -> Tensor:
@@ -2464,15 +2728,8 @@ def cut(row: np.ndarray, bos_id: int, longest: int, at_documents: bool = True) -
 
 
 def pack(pieces: Sequence[Piece], device: torch.device) -> Batch:
-    lengths = np.array([len(piece.inputs) for piece in pieces])
-    bounds = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-    order = np.argsort(-lengths, kind="stable")  # long segments first, so that the GPU ends on short work
-    counts = -(-lengths[order] // TILE.value)
-    owner = np.repeat(order, counts)
-    tiles = np.stack([bounds[owner] + TILE.value * counting(counts), bounds[owner], bounds[owner + 1]], 1)
     inputs, previous, targets = (upload(np.concatenate(parts), device) for parts in zip(*pieces, strict=True))
-    positions, segments = upload(counting(lengths), device), Segments(lengths.tolist(), upload(bounds, device))
-    return Batch(inputs, previous, targets, positions, upload(tiles.astype(np.int32), device), segments)
+    return Batch(inputs, previous, targets, *lay_out(np.array([len(piece.inputs) for piece in pieces]), device))
 
 
 def micro_batches(pieces: Iterable[Piece], most_tokens: int) -> list[list[Piece]]:
@@ -2597,30 +2854,6 @@ def schedule(cfg: Settings, step: int, progress: float) -> Moment:
     )
 
 
-class AdamW:
-    """PyTorch's fused AdamW on the tensors' `.grad`, with state that exists from the start."""
-
-    def __init__(self, weights: Mapping[str, Tensor], betas: tuple[float, float], eps: float, decay: float) -> None:
-        self.weights = weights
-        self.options: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": decay}
-        self.state = {
-            f"{kind}.{name}": torch.zeros_like(x) for kind in ("mean", "square") for name, x in weights.items()
-        }
-        self.state |= {f"steps.{name}": x.new_zeros(()) for name, x in weights.items()}
-
-    def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
-        weights = list(self.weights.values())
-        grads: list = [x.grad for x in weights]
-        kinds = "mean", "square", "steps"
-        means, squares, steps = ([self.state[f"{kind}.{name}"] for name in self.weights] for kind in kinds)
-        options: dict = self.options | {"lr": lr, "grad_scale": divisor, "found_inf": skip}
-        adamw(weights, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
-
-
-def clipping_divisor(norm: Tensor, limit: float) -> Tensor:
-    return ((norm + 1e-6) / limit).clamp(min=1) if limit else torch.ones_like(norm)
-
-
 class Trainer:
     """Muon for the matrices, each rank taking a few layers; AdamW for the rest; and the average of the weights."""
 
@@ -2691,7 +2924,7 @@ class Trainer:
         grads = torch.where(finite, grads, 0)
         torch.addcmul(grads, velocity, torch.where(finite, momentum, 1.0), out=velocity)
         direction = F.normalize(grads.add_(velocity, alpha=momentum), dim=2, eps=1e-7).to(self.run.world.dtype)
-        return stack.gather(orthogonalise(direction, self.run.cfg.muon_backend_steps))
+        return stack.gather(orthogonalise(direction, POLAR_EXPRESS[: self.run.cfg.muon_backend_steps]))
 
     def replicated(self) -> dict[str, Tensor]:
         state = {f"weights.{name}": x.detach() for name, x in self.weights.items()}
@@ -2888,18 +3121,12 @@ def dequantise(model: Model, stored: Mapping[str, Tensor]) -> None:
             weights.detach().copy_(value(name).view_as(weights))
 
 
-def artifact_path(cfg: Settings) -> Path:
-    return Path(cfg.artifact_dir or Path("logs", cfg.run_id), ARTIFACT)
-
-
 def export(run: Run, model: Model, hessians: Mapping[str, Tensor], code_bytes: int) -> int:
     """Writes the artifact, with steps as much coarser than the settings' as the cap demands. Returns its size."""
-    cfg, path, coarser = run.cfg, artifact_path(run.cfg), 1.0
-    shape = {spec.name: getattr(cfg, spec.name) for spec in fields(Shape)}
-    facts = {"track": TRACK, "shape": shape, "tokenizer": run.tokenizer.checksum(), "run_id": cfg.run_id}
+    cfg, coarser = run.cfg, 1.0
     count = sum(getattr(model, name).numel() for name in HESSIAN_OF)
     while True:
-        data = pack_artifact(quantise(model, hessians, coarser), facts)
+        data = pack_artifact(quantise(model, hessians, coarser), describe_model(cfg, run.tokenizer))
         if (excess := len(data) + code_bytes - cfg.max_artifact_bytes) <= 0:
             break
         coarser *= 2 ** min(3, 8 * excess / count + 0.001)  # doubling the steps saves a bit for each weight
@@ -2908,23 +3135,11 @@ def export(run: Run, model: Model, hessians: Mapping[str, Tensor], code_bytes: i
             remedy = "raise it or lower MATRIX_BITS and start this run again, or train a smaller model"
             raise UserError(f"{problem}: {remedy}")
         run.log(f"export:{excess} bytes over the cap, trying steps {coarser:.4f} times as large")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
-        temporary.write_bytes(data)
+    write_artifact(cfg, data)
     run.log(f"Serialized model quantized+ans: {len(data)} bytes")
     run.log(f"Code size: {code_bytes} bytes")
     run.log(f"Total submission size quantized+ans: {len(data) + code_bytes} bytes")
     return len(data)
-
-
-def read_artifact(cfg: Settings, world: World) -> tuple[dict[str, Tensor], dict]:
-    path = artifact_path(cfg)
-    if not world.lead(path.is_file):
-        raise UserError(f"there is no model at {path}: check RUN_ID and ARTIFACT_DIR, or finish the run first")
-    stored, facts = unpack_artifact(world.lead(path.read_bytes), path)
-    if facts["track"] != TRACK:
-        raise UserError(f"{path} is a model of the {facts['track']} track: use that track's script")
-    return stored, facts
 
 
 # ======================================================================================================================
@@ -2932,7 +3147,7 @@ def read_artifact(cfg: Settings, world: World) -> tuple[dict[str, Tensor], dict]
 # ======================================================================================================================
 
 QUEUES = 8  # of documents, each with adapters of its own; fixed, so that the score does not depend on the ranks
-FULL_VALIDATION_DOCS, EVAL_SECONDS = 50_000, 600
+FULL_VALIDATION_DOCS = 50_000
 
 
 @torch.no_grad()
@@ -3018,7 +3233,8 @@ def score_chunk(
     at = upload((chunk_starts[:, None] + offsets).ravel(), device)
     hidden = model(batch, adapters).index_select(0, at)
     logits = adapters.adapt("head", 0, hidden, model.logits(hidden))
-    losses = capped_losses(logits, batch.targets[at], cfg.logit_softcap)[upload(np.flatnonzero(scored), device)]
+    losses = F.cross_entropy(soft_cap(logits, cfg.logit_softcap), batch.targets[at], reduction="none")
+    losses = losses[upload(np.flatnonzero(scored), device)]
     places = starts[:, None] + first + 1 + offsets  # of the targets in the validation tokens
     tally.add(places[scored], losses)  # these losses are final, and nothing has learnt from their targets yet
     goes_on = np.repeat(ends < lengths, counts)  # only a document with targets left learns, from its chunk's mean
@@ -3126,7 +3342,7 @@ def timed_score(run: Run, title: str, scorer: Callable[..., Score], model: Model
 
 def load_model(run: Run) -> Model:
     model = run.new_model().requires_grad_(False)
-    dequantise(model, read_artifact(run.cfg, run.world)[0])
+    dequantise(model, read_artifact(run.cfg, run.world, run.tokenizer)[0])
     return model
 
 
@@ -3137,11 +3353,7 @@ def score_artifact(run: Run, validation: tuple[np.ndarray, np.ndarray]) -> dict[
         score = plain = timed_score(run, "diagnostic quantized", score_plain, model, validation)
         if run.cfg.ttt_enabled:
             score = timed_score(run, "quantized_ttt_phased", score_adapted, model, validation)
-    late = clock.seconds > EVAL_SECONDS
-    run.log(f"total_eval_time:{clock.seconds:.1f}s" + f" (over the track's {EVAL_SECONDS} s)" * late)
-    run.log(f"final_exact {score.line()} val_tokens:{score.val_tokens} val_bytes:{score.val_bytes}")
-    times = {"eval_time_ms": round(1000 * clock.seconds), "in_time": not late}
-    return score._asdict() | {"quantized_val_bpb": plain.val_bpb} | times
+    return final_figures(run.log, score, clock.seconds) | {"quantized_val_bpb": plain.val_bpb}
 
 
 @torch.no_grad()
@@ -3160,7 +3372,7 @@ def sample(run: Run, model: Model) -> str:
 
 def check_outputs(cfg: Settings) -> None:
     """Refuses to overwrite a finished run, or to train a model that cannot be stored."""
-    folder, artifact = Path("logs", cfg.run_id), artifact_path(cfg)
+    folder = Path("logs", cfg.run_id)
     if (folder / "result.json").exists():
         exported = read_json(folder / "result.json", RUN_VERSION).get("model_bytes")
         if exported or cfg.prequant_only:
@@ -3168,13 +3380,7 @@ def check_outputs(cfg: Settings) -> None:
             raise UserError(f"RUN_ID={cfg.run_id} is finished: choose another, or {remedy}")
     if cfg.max_artifact_bytes <= (size := Path(__file__).stat().st_size):
         raise UserError(f"MAX_ARTIFACT_BYTES must exceed this script's {size} bytes, which count towards it")
-    place = next(parent for parent in artifact.absolute().parents if parent.exists())
-    if not (place.is_dir() and os.access(place, os.W_OK)):
-        raise UserError(f"{place} is not a folder that the model can be written to: choose another ARTIFACT_DIR")
-    if artifact.exists() and not (
-        checkpoints_in(folder) and unpack_artifact(artifact.read_bytes(), artifact)[1]["run_id"] == cfg.run_id
-    ):
-        raise UserError(f"{artifact} belongs to another run: move it, or choose another RUN_ID or ARTIFACT_DIR")
+    check_artifact_place(cfg)
 
 
 def start_run(cfg: Settings, world: World, tokenizer: Tokenizer) -> Run:
@@ -3234,9 +3440,7 @@ def main(world: World) -> None:
         rows = open_rows(cfg, world, tokenizer)
         train_and_score(start_run(cfg, world, tokenizer), rows, validation, started)
         return
-    _, facts = read_artifact(cfg, world)
-    if facts["tokenizer"] != tokenizer.checksum():
-        raise UserError(f"{artifact_path(cfg)} was not trained with {tokenizer.path}: set DATA_PATH or TOKENIZER_PATH")
+    _, facts = read_artifact(cfg, world, tokenizer)
     run = start_run(replace(cfg, **facts["shape"]), world, tokenizer)
     if cfg.mode == "eval":
         result = score_artifact(run, validation) | {"format_version": RUN_VERSION}

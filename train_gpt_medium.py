@@ -130,13 +130,14 @@ class Launch:
     tokenizer_path: str = setting("", "the data's tokenizer; unset reads the folder's metadata")
     micro_batch_tokens: int | None = setting(None, "most tokens in a pass; unset goes by free memory", low=1)
     checkpoint_every: int = setting(1000, "steps between checkpoints; 0 saves only at the end")
+    checkpoint_dir: str = setting("logs", "folder that gets the run's checkpoints, under its RUN_ID")
     compile: bool = setting(True, "use the compiled kernels on a GPU")
     prompt: str = setting("", "text that MODE=sample continues")
     sample_tokens: int = setting(120, "most tokens in a sample", low=1)
     temperature: float = setting(0.8, "of the sample; 0 takes the likeliest token")
 
 
-def layer_settings(given: Mapping[str, Any], tiny: dict[str, Any]) -> "Settings":
+def layer_settings(given: Mapping[str, Any], **presets: dict[str, Any]) -> "Settings":
     """Defaults, then the preset, then what a finished run was trained with, then the user's variables and flags."""
     saved, path = {}, Path("logs", given.get("run_id", ""), "settings.json")
     if path.is_file():
@@ -146,7 +147,7 @@ def layer_settings(given: Mapping[str, Any], tiny: dict[str, Any]) -> "Settings"
         kept = {spec.name for spec in fields(Settings)} - {"attention", "compile", "micro_batch_tokens"}
         if given.get("mode", "train") != "train":
             saved = {name: value for name, value in about["settings"].items() if name in kept}
-    cfg = Settings(**{**(tiny if given.get("preset") == "tiny" else {}), **saved, **given})
+    cfg = Settings(**{**presets.get(given.get("preset", ""), {}), **saved, **given})
     if re.search(r"^\.|/|.{200}", cfg.run_id):
         raise UserError("RUN_ID must be a file name that does not start with a dot")
     return cfg
@@ -220,7 +221,7 @@ TINY: dict[str, Any] = {
 
 
 def load_settings(arguments: Sequence[str], variables: Mapping[str, str]) -> Settings:
-    cfg = layer_settings(given_settings(Settings, arguments, variables), TINY)
+    cfg = layer_settings(given_settings(Settings, arguments, variables), tiny=TINY)
     rules = {
         "NUM_HEADS must be even": cfg.num_heads % 2 == 0,
         "MODEL_DIM must be a multiple of 8 x NUM_HEADS": cfg.model_dim % (8 * cfg.num_heads) == 0,
@@ -650,6 +651,10 @@ def unpack_tensors(data: bytes, path: Path, version: int) -> tuple[dict[str, Ten
     return tensors, facts
 
 
+def checkpoint_folder(cfg: Launch) -> Path:
+    return Path(cfg.checkpoint_dir, cfg.run_id)
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("checkpoint_*.safetensors"), reverse=True)
 
@@ -683,9 +688,11 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
 def refuse_another_recipe(cfg: Settings) -> None:
     """The same as resuming would say later, before anything is compiled or logged."""
     path = Path("logs", cfg.run_id, "settings.json")
-    if path.exists() and checkpoints_in(path.parent):
-        saved, recipe = read_json(path, RUN_VERSION)["settings"], {spec.name for spec in fields(Recipe)}
-        refuse_changes({name: value for name, value in saved.items() if name in recipe}, asdict(cfg))
+    saved = {"checkpoint_dir": "logs"} | (read_json(path, RUN_VERSION)["settings"] if path.exists() else {})
+    if checkpoints_in(checkpoint_folder(cfg)):
+        refuse_changes({spec.name: saved[spec.name] for spec in fields(Recipe) if spec.name in saved}, asdict(cfg))
+    elif checkpoints_in(Path(saved["checkpoint_dir"], cfg.run_id)):  # or the run would start anew
+        refuse_changes({"checkpoint_dir": saved["checkpoint_dir"]}, asdict(cfg))
 
 
 def saved_tensor(state: Mapping[str, Tensor], name: str, shape: Sequence[int]) -> Tensor:
@@ -741,7 +748,8 @@ class Loop(ABC):
         self.queued: deque[Queued] = deque()
         self.resume()
         about = {"format_version": RUN_VERSION, "track": TRACK, "settings": asdict(self.cfg)}
-        world.lead(lambda: self.run.folder.mkdir(exist_ok=True))
+        for folder in (self.run.folder, checkpoint_folder(self.cfg)):
+            world.lead(partial(folder.mkdir, parents=True, exist_ok=True))
         world.lead(lambda: write_json(self.run.folder / "settings.json", about))
         self.metrics = Metrics(world, self.run.folder / "metrics.jsonl", self.step)
 
@@ -761,7 +769,7 @@ class Loop(ABC):
     def resume(self) -> None:
         world = self.run.world
         with world.together():
-            found = newest_checkpoint(self.run.folder, self.run.log) if world.rank == 0 else None
+            found = newest_checkpoint(checkpoint_folder(self.cfg), self.run.log) if world.rank == 0 else None
         tensors, facts = found or ({}, {})
         if facts := world.lead(lambda: facts):
             refuse_changes(facts["identity"], self.identity)
@@ -772,7 +780,7 @@ class Loop(ABC):
     def save(self) -> None:
         state = self.trainer.state()
         facts = {"identity": self.identity, "progress": self.progress, "seconds": self.clock.seconds}
-        self.run.world.lead(lambda: save_checkpoint(self.run.folder, self.step, state, facts))
+        self.run.world.lead(lambda: save_checkpoint(checkpoint_folder(self.cfg), self.step, state, facts))
 
     def due(self, every: int, step: int) -> bool:
         return every > 0 and step % every == 0
@@ -1025,30 +1033,36 @@ class ShardedStack:
 
 
 # >>> shared: orthogonalisation
-# Polar Express (Amsel, Persson, Musco and Gower, 2025): each round takes a singular value s to a s + b s^3 + c s^5.
-POLAR_A = (8.156554524902461, 4.042929935166739, 3.8916678022926607, 3.285753657755655, 2.3465413258596377)
-POLAR_B = (-22.48329292557795, -2.808917465908714, -2.772484153217685, -2.3681294933425376, -1.7097828382687081)
-POLAR_C = (15.878769915207462, 0.5000178451051316, 0.5060648178503393, 0.46449024233003106, 0.42323551169305323)
-
-
 def gram_twin(x: Tensor, own: float = 0, times: float = 1) -> Tensor:
     """own x + times x x^T for each matrix, which must be symmetric unless `own` is 0."""
     return torch.baddbmm(x, x, x.mT, beta=own, alpha=times) if own else x @ x.mT
 
 
 def orthogonalise(
-    stack: Tensor, rounds: int, margin: float = 1, eps: float = 1e-7, gram: Callable = gram_twin
+    stack: Tensor, rounds: Sequence[tuple], margin: float = 1, eps: float = 1e-7, gram: Callable = gram_twin
 ) -> Tensor:
-    """Moves the singular values of each matrix towards 1."""
+    """Moves the singular values of each matrix towards 1. A round (a, b, c) takes s to a s + b s^3 + c s^5."""
     if stack.shape[1] > stack.shape[2]:
         return orthogonalise(stack.mT, rounds, margin, eps, gram).mT
     x = stack / (margin * stack.norm(dim=(1, 2), keepdim=True) + eps)
-    for a, b, c in zip(POLAR_A[:rounds], POLAR_B, POLAR_C, strict=False):
+    for a, b, c in rounds:
         x = torch.baddbmm(x, gram(gram(x), b, c), x, beta=a)
     return x
 
 
 # <<< shared: orthogonalisation
+
+
+# >>> shared: polar express
+# The rounds of Amsel, Persson, Musco and Gower (2025).
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+# <<< shared: polar express
 
 
 # >>> shared: chunked head
@@ -1245,6 +1259,10 @@ class Operand(NamedTuple):
         return Operand(self.columns, self.rows, self.scale)
 
 
+def plain_operand(x: Tensor) -> Operand:
+    return Operand(x, x.T, None)
+
+
 def empty_operand(like: Tensor, width: int, scale: Scale | None) -> Operand:
     rows = like.new_empty(count := len(like), width, dtype=scale.dtype if scale else like.dtype)
     columns = rows.new_empty(width, count + -count % 16) if scale else rows.T
@@ -1255,10 +1273,14 @@ def bounded_scale(bound: float, like: Tensor, dtype: torch.dtype = E4M3) -> Scal
     return Scale(dtype, like.new_full((), bound / torch.finfo(dtype).max, dtype=torch.float32))
 
 
+def power_of_2_below(x: Tensor) -> Tensor:
+    return (x.clamp(min=1e-20).view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
 def gradient_scale(grad: Tensor) -> Scale:
     """Puts the largest of some 256 rows near 16, far from both ends of e5m2. A power of 2 moves no rounding."""
     largest = torch.linalg.vector_norm(grad[:: len(grad) // 256 | 1], math.inf, dtype=torch.float32)
-    return Scale(E5M2, (largest.clamp(min=1e-20).view(torch.int32) & 0x7F800000).view(torch.float32) / 16)
+    return Scale(E5M2, power_of_2_below(largest) / 16)
 
 
 @triton.jit
@@ -1296,6 +1318,7 @@ def cast_kernel(
 def over_tiles(x: Tensor, out: tuple, first: Any = None, *numbers: Any, tile: tuple[int, int] = (128, 64)) -> None:
     """Writes `first(tile of x, row, column, whether the row exists, *numbers)` to those parts of an operand given."""
     grid, sizes = (triton.cdiv(x.shape[1], tile[1]), triton.cdiv(len(x), tile[0])), (len(x), len(x) + -len(x) % 16)
+    out = out if out[0] is None or out[2] is not None else (out[0], None, None)  # a plain transpose is only a view
     arguments = x.contiguous(), *out, numbers, *sizes, x.shape[1], tl.constexpr(tile), first
     cast_kernel[grid](*arguments, num_warps=min(16, triton.cdiv(math.prod(tile), 2048)))
 
@@ -1316,30 +1339,37 @@ def normalise(
 
 
 def whole_rows(x: Tensor) -> tuple[int, int]:
-    return 32, triton.next_power_of_2(x.shape[1])
+    width = triton.next_power_of_2(x.shape[1])
+    return max(4, min(32, 32768 // width)), width
 
 
 def normed_operand(x: Tensor, fp8: bool, gain: float = 1.0) -> tuple[Operand, Tensor]:
     """`gain` times the RMS norm, and the factor that each row got."""
     n = empty_operand(x, width := x.shape[1], bounded_scale(gain * width**0.5, x) if fp8 else None)
     scales = x.new_empty(len(x), dtype=torch.float32)
-    over_tiles(x, n if fp8 else (n.rows, None, None), normalise, scales, gain, width, tile=whole_rows(x))
+    over_tiles(x, n, normalise, scales, gain, width, tile=whole_rows(x))
     return n, scales
 
 
-def before_norm(n: Operand, scales: Tensor, d_n: Tensor, d_later: Tensor, gain: float = 1.0) -> Tensor:
-    """Turns the gradient of a `normed_operand` into that of its input, in place."""
+def before_norm(n: Operand, scales: Tensor, d_n: Tensor, d_later: Tensor | None, gain: float = 1.0) -> Tensor:
+    """The gradient of a `normed_operand`'s input, from that of its result and of the input's later uses."""
     rms = gain if n.scale is None else E4M3_MAX.value / d_n.shape[1] ** 0.5
-    over_rows(norm_backward_kernel, d_n, n.rows, scales, d_n, d_later.contiguous(), d_n, rms)
-    return d_n
+    later, d_x = None if d_later is None else d_later.contiguous(), torch.empty_like(n.rows, dtype=d_n.dtype)
+    over_rows(norm_backward_kernel, d_n, n.rows, scales, d_n.contiguous(), later, d_x, rms)
+    return d_x
+
+
+def each_to_fp8(stack: Tensor, scales: Tensor) -> list[Operand]:
+    """`scales` is [matrices, 1]."""
+    aligned = scales.repeat(1, 4)[:, 0]  # to 16 bytes each, for cuBLAS
+    return [to_fp8(matrix, Scale(E4M3, scale)) for matrix, scale in zip(stack, aligned, strict=True)]
 
 
 def weights_to_fp8(stack: Tensor) -> list[Operand]:
     """Each matrix's longest row gets the length E4M3_MAX."""
     stack = stack.detach().contiguous()
     longest = torch.linalg.vector_norm(stack, dim=2, dtype=torch.float32).amax(1, keepdim=True).clamp(min=1e-20)
-    scales = longest.expand(-1, 4) / E4M3_MAX.value  # cuBLAS wants each aligned to 16 bytes
-    return [to_fp8(matrix, Scale(E4M3, scale)) for matrix, scale in zip(stack, scales[:, 0], strict=True)]
+    return each_to_fp8(stack, longest / E4M3_MAX.value)
 
 
 def product(a: Operand, b: Operand, dtype: torch.dtype, fast: bool = False) -> Tensor:
@@ -1407,7 +1437,7 @@ class Fp8Mlp(torch.autograd.Function):
         d_hidden = wide_product(grad, down8, scale, times_side, Tiling(128, 128, 64, 4, 4), slopes)
         d_x = product(d_hidden, up8.T, d_out.dtype, fast=True)
         if scales is not None:
-            before_norm(n, scales, d_x, d_out, ctx.gain)
+            d_x = before_norm(n, scales, d_x, d_out, ctx.gain)
         return d_x, product(d_hidden.T, n.T, ctx.dtype), product(hidden_t, grad.T, ctx.dtype), None, None, None, None
 
 
@@ -1754,7 +1784,7 @@ class BeforeAttention(torch.autograd.Function):
         weights: Tensor | None, *streams: Tensor,
     ) -> tuple:  # fmt: skip
         x, heads = streams[0], len(gates) // 2
-        matrix = weights_to_fp8(qkv[None])[0] if fp8 else Operand(qkv, qkv.T, None)
+        matrix = weights_to_fp8(qkv[None])[0] if fp8 else plain_operand(qkv)
         z, lead = None if weights is None else torch.empty_like(x), x.new_empty(len(x), GATE_WINDOW.value)
         n = empty_operand(x, x.shape[1], bounded_scale(x.shape[1] ** 0.5, x) if fp8 else None)
         over_rows(mix_kernel, x, streams, weights, z, n.rows, n.scale, lead)
@@ -1810,7 +1840,7 @@ class Mlp(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         n, scales, up, down, hidden = ctx.saved_tensors
         d_hidden = matmul(d_out := d_out.contiguous(), down, times_slope, Tiling(128, 128, 64, 4, 3), hidden)
-        return before_norm(Operand(n, n.T, None), scales, d_hidden @ up, d_out), d_hidden.T @ n, hidden.T @ d_out
+        return before_norm(plain_operand(n), scales, d_hidden @ up, d_out), d_hidden.T @ n, hidden.T @ d_out
 
 
 # ---- Loss: soft cap, cross-entropy of the next three tokens, and the logits' gradient as the next matmuls' operand
@@ -1876,7 +1906,7 @@ def row_losses(logits: Tensor, targets: Tensor, later: tuple[float, float], out:
     (count, size), targets = logits.shape, targets.contiguous()
     losses, shares = (logits.new_empty(count, width, dtype=torch.float32) for width in (2, 1))
     row_losses_kernel[(count,)](logits, targets, losses, shares, *later, size, 2048, num_warps=8)
-    over_tiles(logits, out or (logits, None, None), logit_gradient, targets, shares, *later)
+    over_tiles(logits, out or plain_operand(logits), logit_gradient, targets, shares, *later)
     return losses, logits
 
 
@@ -2608,7 +2638,7 @@ class NorMuon:
         cfg, lr = self.run.cfg, self.run.cfg.muon_lr * moment.lr_scale
         self.momentum.lerp_(grad.masked_fill_(~finite, 0), finite * (1 - moment.momentum))
         direction = grad.lerp_(self.momentum, moment.momentum).to(self.run.world.dtype).flatten(0, 1)
-        update = orthogonalise(direction, 5, 1.02, 1e-6, self.run.ops.gram).view_as(grad)
+        update = orthogonalise(direction, POLAR_EXPRESS, 1.02, 1e-6, self.run.ops.gram).view_as(grad)
         squares = torch.linalg.vector_norm(update, dim=3, keepdim=True, dtype=torch.float32).square()
         self.variance.lerp_(squares / update.shape[3], finite * (1 - cfg.muon_beta2))
         gains = self.variance.clamp(min=1e-10).rsqrt()

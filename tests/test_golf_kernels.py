@@ -85,6 +85,7 @@ RAGGED = [37, 2, 1, 64, 65, 150, *[2048, 1000, 1, 129] * HOPPER]
     [
         (8, 4, 64, 16, True, 5) if HOPPER else (4, 2, 16, 8, True, 5),
         (2, 2, 32, 0, False, 1),
+        (4, 2, 48, 10, True, 3),
         (4, 1, 128, 6, True, 2),
         (2, 1, 64, 16, True, -12),  # past the gain up to which no running maximum is kept
     ],

@@ -3,6 +3,7 @@
 python tools/bench.py golf                     cold start, pass, step, tokens/s, MFU and peak memory
 python tools/bench.py golf --warm --kernels    with the usual compile caches, and a table of the pass's kernels
 python tools/bench.py medium                   the same, for each stage of its schedule
+python tools/bench.py binary                   the same, and the rate of sliding evaluation
 ATTENTION=flash3 python tools/bench.py golf    the script's settings apply, as variables or flags; so does torchrun
 """
 
@@ -142,7 +143,36 @@ def bench_medium(bench: Bench, cfg: Any) -> Callable[[], None]:
     return single
 
 
-TRACKS = {"golf": bench_golf, "medium": bench_medium}
+def bench_binary(bench: Bench, cfg: Any) -> Callable[[], None]:
+    """Returns the pass that it timed."""
+    import numpy as np
+
+    binary, world, cfg = bench.script, bench.world, replace(cfg, vocab_size=cfg.vocab_size or 8192)
+    ops, length, span = (
+        binary.choose_ops(cfg, world, bench.say),
+        cfg.train_seq_len,
+        cfg.train_batch_tokens // cfg.batch_rows,
+    )
+    log = SimpleNamespace(bar=lambda title: binary.tqdm(disable=True))
+    run = binary.Run(cfg, world, log, None, ops, cfg.micro_batch_tokens or binary.fitting_tokens(cfg, world, ops))
+    text = binary.Text([synthetic_tokens(4 * cfg.train_batch_tokens, cfg.vocab_size)])
+    binary.warm_up(trainer := binary.Trainer(run, text))
+    bench.started()
+
+    def one_pass() -> None:
+        for sequences in run.passes(binary.windows(text.read(0, span + 1), length)[::length]):
+            trainer.accumulate(binary.pack(sequences, world.device), final=False)
+
+    step = bench.time(partial(trainer.step, binary.schedule(cfg, 0, 1)._replace(lr_scale=1)))
+    flops = trainer.model.flops(cfg.train_batch_tokens, length)
+    bench.report(f"rows of {span}", bench.time(one_pass), step, cfg.train_batch_tokens, flops)
+    tokens = text.read(0, length + 1 + ((count := cfg.sliding_batch_size * world.size) - 1) * cfg.sliding_eval_stride)
+    sliding = bench.time(partial(binary.score_windows, run, trainer.model, tokens, np.ones_like(tokens), sliding=True))
+    bench.say(f"sliding evaluation: {count / sliding:,.0f} windows/s")
+    return one_pass
+
+
+TRACKS = {"golf": bench_golf, "medium": bench_medium, "binary": bench_binary}
 
 
 def measure(script: Any, options: argparse.Namespace, flags: list[str], world: Any) -> None:
