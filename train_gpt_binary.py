@@ -29,7 +29,7 @@ import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from functools import partial
@@ -1578,15 +1578,24 @@ class Stream:
     value: Tensor
 
 
-Blend = dict[Stream, Tensor]  # a sum that is not yet computed: each stream times its weight
-
-
-def mix_streams(mix: Callable[..., tuple], terms: Blend) -> list[Any]:
-    """The results of `mix` on the streams and their weights. The streams become those that it hands back."""
-    results = list(mix(*(stream.value for stream in terms), *terms.values()))
-    for stream in reversed(terms):
+def handing_back(function: Callable[..., tuple], streams: Collection[Stream], *rest: Tensor) -> list[Any]:
+    """The results of `function` on the streams' values, which are swapped for those that it returns last."""
+    results = list(function(*(stream.value for stream in streams), *rest))
+    for stream in reversed(list(streams)):
         stream.value = results.pop()
     return results
+
+
+def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
+    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
+    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
+
+
+# <<< shared: streams
+
+
+# >>> shared: blends and norm
+Blend = dict[Stream, Tensor]  # a sum that is not yet computed: each stream times its weight
 
 
 def blend(*terms: tuple[Blend, Tensor]) -> Blend:
@@ -1595,11 +1604,6 @@ def blend(*terms: tuple[Blend, Tensor]) -> Blend:
         for stream, weight in streams.items():
             result[stream] = result[stream] + weight * factor if stream in result else weight * factor
     return result
-
-
-def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
-    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
-    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
 
 
 def norm_twin(x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
@@ -1622,7 +1626,7 @@ class Norm(torch.autograd.Function):
         return before_norm(plain_operand(n), scales, d_n, d_later, ctx.gain), None
 
 
-# <<< shared: streams
+# <<< shared: blends and norm
 
 
 # >>> shared: fused heads
@@ -1938,9 +1942,10 @@ def keys_backward_kernel(
     store_heads(d_qkv, begun + padded(d_v), live, token, own, WIDTH, SHAPE[2])
 
 
-def head_options(size: int, registers: int) -> dict[str, Any]:
-    """Few registers let several programs share an SM, so that one's matmuls overlap another's exponentials."""
-    return {"num_warps": 4, "num_stages": 3 if size <= 64 else 2, "maxnreg": registers if size <= 64 else None}
+def head_options(size: int) -> list[dict[str, Any]]:
+    """For the three kernels. With few registers programs share an SM, and one's matmuls overlap another's powers."""
+    tuned: Any = {96: ((3, 168), (3, None), (2, None)), 128: ((2, None),) * 3}.get(size, ((3, 128), (3, 168), (3, 168)))
+    return [{"num_warps": 4, "num_stages": stages, "maxnreg": registers} for stages, registers in tuned]
 
 
 def heads_forward(qkv: Tensor, gains: Tensor, turns: Tensor, tiles: Tensor, finish: Any = None, *extras: Any) -> tuple:
@@ -1954,7 +1959,7 @@ def heads_forward(qkv: Tensor, gains: Tensor, turns: Tensor, tiles: Tensor, fini
     kept = y, qkv, gains, turns, tiles, keys, gains.new_empty(count * heads)
     shape = tl.constexpr((heads, kv_heads, size, turns.shape[1]))
     keys_kernel[(len(tiles) * kv_heads,)](qkv, turns, tiles, keys, shape)
-    heads_kernel[(len(tiles) * heads,)](*kept, extras, count, shape, finish, **head_options(size, 128))
+    heads_kernel[(len(tiles) * heads,)](*kept, extras, count, shape, finish, **head_options(size)[0])
     return kept
 
 
@@ -1963,13 +1968,13 @@ def heads_backward(kept: Sequence[Tensor], d_y: Tensor, undo: Any = None, *extra
     _, qkv, gains, turns, tiles, keys, log_sums = kept
     (count, kv_heads, size), d_qkv, d_gains = keys.shape, torch.empty_like(qkv), gains.new_empty(len(qkv), len(gains))
     notes, deltas = qkv.new_empty(len(log_sums), 2 * size), torch.empty_like(log_sums)
-    shape, options = tl.constexpr((len(gains), kv_heads, size, turns.shape[1])), head_options(size, 168)
+    shape, options = tl.constexpr((len(gains), kv_heads, size, turns.shape[1])), head_options(size)
     tensors: Any = *kept, d_y.contiguous(), d_qkv, d_gains, notes, deltas
-    queries_backward_kernel[(len(tiles) * len(gains),)](*tensors, extras, count, shape, undo, **options)
+    queries_backward_kernel[(len(tiles) * len(gains),)](*tensors, extras, count, shape, undo, **options[1])
     step = 64 if size <= 96 else 32
     blocks = [TensorDescriptor.from_tensor(notes, [step, part]) if part else None for part in head_parts(size)]
     tensors = qkv, turns, tiles, keys, log_sums, *blocks, deltas, d_qkv
-    keys_backward_kernel[(len(tiles) * kv_heads,)](*tensors, count, shape, undo is not None, **options)
+    keys_backward_kernel[(len(tiles) * kv_heads,)](*tensors, count, shape, undo is not None, **options[2])
     return d_qkv, d_gains.sum(0)
 
 
@@ -2031,7 +2036,9 @@ def row_losses(
     """Overwrites the logits with their gradient."""
     losses, size = logits.new_empty(len(logits), dtype=torch.float32), logits.shape[1]
     warps, numbers = min(32, triton.next_power_of_2(triton.cdiv(size, 1024))), (cap, 1 / temperature, z)
-    row_losses_kernel[(len(logits),)](logits, targets, losses, *numbers, size, squash.fused, num_warps=warps)
+    row_losses_kernel[(len(logits),)](
+        logits, targets, losses, *numbers, size, squash.fused, num_warps=warps, maxnreg=min(128, 2048 // warps)
+    )
     return losses, logits
 
 
@@ -2195,7 +2202,7 @@ class Eights(NamedTuple):
 
 # ---- Mix: the residual stream, skips and the first embedding, each with a weight for each channel, and the smear
 
-MIX_ROWS, MIX_COLUMNS = tl.constexpr(32), tl.constexpr(64)  # a program takes some channels through a whole sequence
+MIX_ROWS, MIX_COLUMNS = tl.constexpr(8), tl.constexpr(128)  # a program takes some channels through a whole sequence
 
 
 def mix_twin(length: int, *operands: Tensor) -> tuple:
@@ -2227,7 +2234,7 @@ def mix_kernel(
 ) -> None:
     column, before = tl.program_id(0) * MIX_COLUMNS + tl.arange(0, MIX_COLUMNS), tl.zeros((MIX_COLUMNS,), tl.float32)
     own, shared = [load_weight(x, 0, column, D) for x in weights], [load_weight(x, SMEAR, column, D) for x in weights]
-    for first in tl.range(0, length, MIX_ROWS, num_stages=3):
+    for first in tl.range(0, length, MIX_ROWS, num_stages=6):
         share, at, live = mix_tile(first, column, length, D)
         total, smeared = tl.zeros(at.shape, tl.float32), tl.zeros(at.shape, tl.float32)
         for i in tl.static_range(len(streams)):
@@ -2248,7 +2255,7 @@ def mix_backward_kernel(
     column, after = tl.program_id(0) * MIX_COLUMNS + tl.arange(0, MIX_COLUMNS), tl.zeros((MIX_COLUMNS,), tl.float32)
     own, shared = [load_weight(x, 0, column, D) for x in weights], [load_weight(x, SMEAR, column, D) for x in weights]
     sums, blocks = [tl.zeros((2, MIX_COLUMNS), tl.float32) for _ in streams], tl.cdiv(length, MIX_ROWS)
-    for block in tl.range(blocks, num_stages=2):
+    for block in tl.range(blocks, num_stages=4):
         share, at, live = mix_tile((blocks - 1 - block) * MIX_ROWS, column, length, D)
         grad = tl.load(d_z + at, live, 0.0).to(tl.float32)
         if SMEAR:
@@ -2256,10 +2263,8 @@ def mix_backward_kernel(
             after += tl.sum(share * grad, 0)
         updated: tl.tuple = ()
         for i in tl.static_range(len(streams)):
-            value, later = (
-                tl.load(streams[i] + at, live, 0.0),
-                tl.load(d_later[i] + at, live & (present >> i & 1 != 0), 0.0),
-            )
+            value = tl.load(streams[i] + at, live, 0.0)
+            later = tl.load(d_later[i] + at, live & (present >> i & 1 != 0), 0.0)
             tl.store(d_streams[i] + at, later + own[i] * grad + (shared[i] * d_smeared if SMEAR else 0.0), live)
             d_own = tl.sum(grad * value, 0)
             updated += (sums[i] + tl.join(d_own, tl.sum(d_smeared * value, 0) if SMEAR else d_own).T,)
@@ -2274,11 +2279,9 @@ class Mix(torch.autograd.Function):
     def forward(ctx: Any, length: int, *operands: Tensor) -> tuple:
         streams, weights = operands[: len(operands) // 2], operands[len(operands) // 2 :]
         (count, width), z = streams[0].shape, torch.empty_like(streams[0])
-        ctx.grid, ctx.sizes = (
-            (triton.cdiv(width, MIX_COLUMNS.value), count // length),
-            (length, width, len(weights[0]) - 1),
-        )
-        mix_kernel[ctx.grid](streams, weights, z, *ctx.sizes, num_warps=2)
+        ctx.grid = triton.cdiv(width, MIX_COLUMNS.value), count // length
+        ctx.sizes = length, width, len(weights[0]) - 1
+        mix_kernel[ctx.grid](streams, weights, z, *ctx.sizes, num_warps=1)
         ctx.save_for_backward(*operands)
         ctx.set_materialize_grads(False)
         return z, *(stream.detach() for stream in streams)
@@ -2289,7 +2292,7 @@ class Mix(torch.autograd.Function):
         (places, present), d_streams = with_stand_ins(d_later, d_z), tuple(map(torch.empty_like, streams))
         d_weights = weights[0].new_empty(ctx.grid[1], len(streams), 2, d_z.shape[1])
         tensors = streams, weights, d_z.contiguous(), places, d_streams, d_weights
-        mix_backward_kernel[ctx.grid](*tensors, present, *ctx.sizes, num_warps=4)
+        mix_backward_kernel[ctx.grid](*tensors, present, *ctx.sizes, num_warps=1)
         return None, *d_streams, *d_weights.sum(0)[:, : len(weights[0])]
 
 
@@ -2354,6 +2357,7 @@ class Heads(torch.autograd.Function):
 
 # ---- MLP: x + N(activation(N(x) up^T)) down^T. The inner norm is a factor on each row of the second product.
 
+WIDE, WIDE_FP8 = Tiling(128, 128, 64, 4, 3), Tiling(128, 128, 64, 4, 4)  # for the [T, hidden] products
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: F.relu(x).square(),
     "relu": F.relu,
@@ -2393,12 +2397,12 @@ def activate(
 
 
 @triton.jit
-def normalise_and_add(
-    x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor, inverses: tl.tensor, count: tl.tensor,
+def scale_and_add(
+    x: tl.tensor, side: tl.tensor, row: tl.tensor, column: tl.tensor, factors: tl.tensor, count: tl.tensor,
     gains: tl.tensor = None, width: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     x = x if gains is None else x * of_rows(gains, column, width, x.shape[1])[None, :]
-    return x * of_rows(inverses, row, count, x.shape[0])[:, None] + side.load([row, column])
+    return x * of_rows(factors, row, count, x.shape[0])[:, None] + side.load([row, column])
 
 
 @triton.jit
@@ -2408,10 +2412,8 @@ def through_inner_norm(
 ) -> tl.tensor:  # fmt: skip
     """The hidden units' gradient loses its part along themselves. `radial` gets its size, from what the MLP added."""
     at, live = row[:, None].to(tl.int64) * width + column, exists[:, None] & (column < width)
-    added, inverse = (
-        tl.load(out + at, live, 0.0).to(tl.float32) - tl.load(x + at, live, 0.0),
-        tl.load(inverses + row, exists, 0.0),
-    )
+    added = tl.load(out + at, live, 0.0).to(tl.float32) - tl.load(x + at, live, 0.0)
+    inverse = tl.load(inverses + row, exists, 0.0)
     tl.store(radial + row, tl.sum(grad * added, 1) * inverse * inverse, exists)
     return grad * inverse[:, None]
 
@@ -2425,47 +2427,74 @@ def times_slope(
     return 2 * tl.sqrt(square) * (grad * factor - square * of_rows(radial, row, count, grad.shape[0])[:, None])
 
 
+def hidden_units(n: Operand, up: Operand, scale: Scale | None, *factor: Tensor) -> tuple[Operand, Tensor]:
+    """And 1 over each row's RMS."""
+    squares = n.rows.new_empty(triton.cdiv(len(up.rows), 128), count := len(n.rows), dtype=torch.float32)
+    hidden = wide_product(n, up, scale, activate, WIDE_FP8 if scale else WIDE, None, squares, count, *factor)
+    return hidden, (squares.sum(0) / len(up.rows) + EPSILON.value).rsqrt()
+
+
+def add_product(x: Tensor, a: Tensor, b: Tensor, factors: Tensor, *gains: Any) -> Tensor:
+    """x + a @ b.T, with a factor on each row of the product, and perhaps a gain on each column."""
+    tiling = Tiling(128, 256, 128 // a.itemsize, 8, 4)
+    return matmul(a, b, scale_and_add, tiling, x, factors, len(x), *gains, out=torch.empty_like(x))
+
+
+def inner_gradient(d_out: Tensor, scale: Scale | None, x: Tensor, out: Tensor, inverses: Tensor) -> tuple:
+    """The gradient of the second product, and for each row the size of its part along the hidden units."""
+    grad, radial = empty_operand(x, x.shape[1], scale), torch.empty_like(inverses)
+    over_tiles(d_out, grad, through_inner_norm, x, out, inverses, radial, x.shape[1], tile=whole_rows(x))
+    return grad, radial
+
+
 class Mlp(torch.autograd.Function):
-    """Dense, with ReLU squared. The inner norm undoes any factor on the hidden units, so in FP8 they need no scale."""
+    """Dense, with ReLU squared."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, eights: Eights | None) -> Tensor:
-        (count, width), (n, scales), depth = x.shape, normed_operand(x, bool(eights)), 64
-        squares, out, ctx.eights = scales.new_empty(triton.cdiv(len(up), 128), count), torch.empty_like(x), eights
-        first, second, unit, stretch, factor, gains = plain_operand(up), down, None, None, (), ()
-        if eights:
-            longest = torch.linalg.vector_norm(up, dim=1, dtype=torch.float32).amax()
-            stretch, unit = (E4M3_MAX.value / width) ** 0.5 / longest, Scale(E4M3, torch.ones_like(longest))
-            first, second, depth = eights.up, eights.down.rows, 128
-            factor, gains = (stretch * n.scale * first.scale,), (eights.gains, width)  # type: ignore[assignment]
-        hidden = wide_product(
-            n, first, unit, activate, Tiling(128, 128, 64, 4, 4 if eights else 3), None, squares, count, *factor
-        )
-        inverses = (squares.sum(0) / len(up) + EPSILON.value).rsqrt()
-        matmul(
-            hidden.rows, second, normalise_and_add, Tiling(128, 256, depth, 8, 4), x, inverses, count, *gains, out=out
-        )
-        ctx.save_for_backward(x, out, scales, inverses, stretch, down, *n, *first, *hidden)
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        n, scales = normed_operand(x, fp8=False)
+        hidden, inverses = hidden_units(n, plain_operand(up), None)
+        out = add_product(x, hidden.rows, down, inverses)
+        ctx.save_for_backward(n.rows, scales, up, down, hidden.rows, x, out, inverses)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple:
-        x, out, scales, inverses, stretch, down, *saved = ctx.saved_tensors
-        (n, up, hidden), eights = (Operand(*saved[first : first + 3]) for first in (0, 3, 6)), ctx.eights
-        grad, radial = empty_operand(x, x.shape[1], gradient_scale(d_out) if eights else None), torch.empty_like(scales)
-        over_tiles(d_out, grad, through_inner_norm, x, out, inverses, radial, x.shape[1], tile=whole_rows(x))
-        second, factor, unit, scale = plain_operand(down.T), 1.0, 1.0, None
-        if eights:
-            second, factor, unit = (
-                eights.backward,
-                1 / E4M3_MAX.value,
-                E4M3_MAX.value * grad.scale * eights.backward.scale,
-            )
-            scale = Scale(E5M2, unit * stretch)
-        tiling, numbers = Tiling(128, 128, 64, 4, 4 if eights else 3), (radial / (len(up.rows) * unit), len(x), factor)
-        d_hidden = wide_product(grad, second, scale, times_slope, tiling, hidden.rows, *numbers)
-        d_x = before_norm(n, scales, product(d_hidden, up.T, x.dtype, fast=True), d_out)
-        return d_x, product(d_hidden.T, n.T, x.dtype), product(grad.T, hidden.T, x.dtype), None
+        n, scales, up, down, hidden, *around = ctx.saved_tensors
+        grad, radial = inner_gradient(d_out, None, *around)
+        d_hidden = matmul(grad.rows, down.T, times_slope, WIDE, hidden, radial / len(up), len(n), 1.0)
+        return before_norm(plain_operand(n), scales, d_hidden @ up, d_out), d_hidden.T @ n, grad.columns @ hidden
+
+
+class Fp8Mlp(torch.autograd.Function):
+    """The inner norm undoes any factor on the hidden units. So they need no scale, and N(x) no radial gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, eights: Eights) -> Tensor:
+        (n, scales), ctx.eights = normed_operand(x, fp8=True), eights
+        longest = torch.linalg.vector_norm(up, dim=1, dtype=torch.float32).amax()
+        stretch = (E4M3_MAX.value / x.shape[1]) ** 0.5 / longest  # takes the largest possible square to E4M3_MAX
+        unscaled = Scale(E4M3, torch.ones_like(stretch))
+        hidden, inverses = hidden_units(n, eights.up, unscaled, stretch * n.scale * eights.up.scale)
+        out = add_product(x, hidden.rows, eights.down.rows, inverses, eights.gains, x.shape[1])
+        ctx.save_for_backward(n.columns, n.scale, scales, stretch, x, out, inverses, *hidden)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        n_columns, n_scale, scales, stretch, x, out, inverses, *saved = ctx.saved_tensors
+        hidden, up, down, d_out = Operand(*saved), ctx.eights.up, ctx.eights.backward, d_out.contiguous()
+        grad, radial = inner_gradient(d_out, gradient_scale(d_out), x, out, inverses)
+        unit = E4M3_MAX.value * grad.scale * down.scale
+        epilogue = times_slope, WIDE_FP8, hidden.rows, radial / (len(up.rows) * unit), len(x), 1 / E4M3_MAX.value
+        d_hidden = wide_product(grad, down, Scale(E5M2, unit * stretch), *epilogue)
+        d_x = add_product(d_out, d_hidden.rows, up.columns, scales * (d_hidden.scale * up.scale))
+        d_up = product(d_hidden.T, Operand(n_columns, n_columns.T, n_scale), x.dtype)
+        return d_x, d_up, product(grad.T, hidden.T, x.dtype), None
+
+
+def mlp(x: Tensor, up: Tensor, down: Tensor, eights: Eights | None) -> Tensor:
+    return Fp8Mlp.apply(x, up, down, eights) if eights else Mlp.apply(x, up, down)
 
 
 # ---- Shapes of the soft cap
@@ -2503,7 +2532,7 @@ class Ops(NamedTuple):
     fp8: bool = False  # in training steps
 
 
-FUSED = Ops(Embed.apply, Norm.apply, Mix.apply, Project.apply, Heads.apply, Mlp.apply, row_losses)
+FUSED = Ops(Embed.apply, Norm.apply, Mix.apply, Project.apply, Heads.apply, mlp, row_losses)
 
 
 def heads_error(heads: Callable, cfg: Settings, world: World) -> float:
@@ -2522,10 +2551,9 @@ def attend_cudnn(*inputs: Any, **options: Any) -> Tensor:
 
 
 def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
-    fused, tuned = use_kernels(cfg, world, log), "autotune" in cfg.compile_mode
-    wrap: Callable = (
-        partial(compile_for_any_length, max_autotune=tuned) if cfg.compile and world.gpu else lambda function: function
-    )
+    fused, plain_mlp = use_kernels(cfg, world, log), cfg.activation != "relu2" or cfg.mlp_groups > 1
+    compiled = partial(compile_for_any_length, max_autotune="autotune" in cfg.compile_mode)
+    wrap: Callable = compiled if cfg.compile and world.gpu else lambda function: function
 
     def heads(name: str) -> Callable:
         if name == "triton":
@@ -2536,10 +2564,7 @@ def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
     fastest_first = ["triton"] * fused + ["flash3", "torch"] * world.gpu + ["sdpa"]
     names = fastest_first if cfg.attention == "auto" else [cfg.attention]
     name = choose_attention(world, log, names, lambda name: heads_error(heads(name), cfg, world))
-    ops, plain_mlp = (
-        (FUSED if fused else Ops())._replace(heads=heads(name)),
-        cfg.activation != "relu2" or cfg.mlp_groups > 1,
-    )
+    ops = (FUSED if fused else Ops())._replace(heads=heads(name))
     if plain_mlp or not fused:
         ops = ops._replace(mlp=wrap(partial(mlp_twin, activation=cfg.activation)))
     needs = {
@@ -2764,7 +2789,7 @@ class Model(nn.Module):
         return [Layer(number, *weights) for number, weights in enumerate(zip(*stacks, strict=True))]
 
     def mix(self, terms: Blend, batch: Batch) -> Tensor:
-        return mix_streams(partial(self.ops.mix, batch.length), terms)[0]
+        return handing_back(partial(self.ops.mix, batch.length), terms, *terms.values())[0]
 
     def token_table(self) -> Tensor:
         return self.w["embedding"] @ self.w["rank_proj"][0].float().T if "rank_proj" in self.w else self.w["embedding"]
@@ -2820,16 +2845,14 @@ class Model(nn.Module):
         if projection is None:
             x = F.pad(x, (0, spare), value=1)
         else:
-            x = F.linear(
-                x, F.pad(projection[0], (0, 0, 0, spare)), F.pad(x.new_zeros(table.shape[1]), (0, spare), value=1)
-            )
+            ones = F.pad(x.new_zeros(table.shape[1]), (0, spare), value=1)
+            x = F.linear(x, F.pad(projection[0], (0, 0, 0, spare)), ones)
         return x, torch.cat([table, F.pad(self.w["bias"][:, None], (0, spare - 1))], 1)
 
     def losses(self, hidden: Tensor, targets: Tensor, **options: float) -> tuple[Tensor, Tensor]:
         """The cross-entropies' sum, and each of them. The options are those of `row_losses`."""
-        capped = partial(
-            self.ops.row_losses, cap=self.cfg.logit_softcap, squash=SQUASHES[self.cfg.softcap_type], **options
-        )
+        cap, squash = self.cfg.logit_softcap, SQUASHES[self.cfg.softcap_type]
+        capped = partial(self.ops.row_losses, cap=cap, squash=squash, **options)
         return ChunkedHead.apply(*self.head(hidden), targets, partial(Head, row_losses=capped))
 
     def later_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
@@ -2932,11 +2955,8 @@ def fitting_tokens(cfg: Settings, world: World, ops: Ops) -> int:
     kept = 10 + cfg.mlp_mult if ops.mlp == FUSED.mlp else 16 + 5 * cfg.mlp_mult  # bf16 tensors of [T, D] in a visit
     kept += 4 * (ops.heads != FUSED.heads) + 8 * cfg.diff_attn + 16 * (cfg.attn_proj_type == "tversky")
     state = 24 * sum(math.prod(part.size) for part in parts_of(cfg, False).values())
-    visits, free = (
-        cfg.num_layers * max(1, cfg.training_depth_recurrence),
-        min(world.gather(torch.cuda.mem_get_info()[0])),
-    )
-    tokens = 0.75 * (free - state) / (2 * cfg.model_dim * kept * (visits + 2))
+    free = min(world.gather(torch.cuda.mem_get_info()[0])) - state
+    tokens = 0.75 * free / (2 * cfg.model_dim * kept * (cfg.num_layers * max(1, cfg.training_depth_recurrence) + 2))
     return max(longest, min(Settings.train_batch_tokens // Settings.batch_rows, int(tokens)))
 
 
@@ -3165,12 +3185,10 @@ class Training(Loop):
 
     def queue_step(self) -> None:
         trainer, before, self.moment = self.trainer, self.moment, schedule(self.cfg, self.step, self.progress)
-        for title, old, new in (
-            ("seq_len", before.length, self.moment.length),
-            ("batch", before.tokens, self.moment.tokens),
-        ):
-            if new != old:
-                self.run.log(f"step:{self.step} {title}_switch:{old}->{new}")
+        if self.moment.length != before.length:
+            self.run.log(f"step:{self.step} seq_len_switch:{before.length}->{self.moment.length}")
+        if self.moment.tokens != before.tokens:
+            self.run.log(f"step:{self.step} batch_switch:{before.tokens}->{self.moment.tokens}")
         if self.moment.untied and not trainer.model.untied:
             self.run.log(f"step:{self.step} untied lm_head (head_lr={self.cfg.head_lr})")
         if self.moment.averaging and not trainer.averaged:
@@ -3191,10 +3209,8 @@ class Training(Loop):
         self.run.log(f"step:{step}/{self.cfg.iterations} loss:{loss:.4f} {self.times(step).replace('train_time', 't')}")
 
     def validate(self) -> None:
-        score = score_windows(self.run, self.trainer.model, *self.validation)
-        self.run.log(
-            f"step:{self.step}/{self.cfg.iterations} {score.line(4)} train_time:{1000 * self.clock.seconds:.0f}ms"
-        )
+        score, ms = score_windows(self.run, self.trainer.model, *self.validation), 1000 * self.clock.seconds
+        self.run.log(f"step:{self.step}/{self.cfg.iterations} {score.line(4)} train_time:{ms:.0f}ms")
         self.metrics.add(self.step, val_loss=score.val_loss, val_bpb=score.val_bpb)
 
 
@@ -3216,9 +3232,8 @@ def final_codes(trainer: Trainer) -> dict[str, Tensor]:
     for name, part in stored_parts(trainer.run.cfg, trainer.model.untied).items():
         master = trainer.masters[name]
         for key, code in master.codes("average" if trainer.averaged else "weights").items():
-            stored[f"{name}.{key}"] = (
-                torch.cat(world.gather(code.cpu()))[: part.size[0]] if master.stack else code.cpu()
-            )
+            shards = world.gather(code.cpu()) if master.stack else [code.cpu()]
+            stored[f"{name}.{key}"] = torch.cat(shards)[: part.size[0]]
     return stored
 
 
@@ -3289,21 +3304,17 @@ def score_windows(
     run: Run, model: Model, tokens: np.ndarray, sizes: np.ndarray, sliding: bool = False, temperature: float = 1.0
 ) -> Score:
     """Scores every target once. A window scores those that no earlier one has, and the last ends with the text."""
-    cfg, tally, length = run.cfg, Tally(run.world, sizes), min(run.cfg.train_seq_len, len(tokens) - 1)
+    cfg, device, tally, targets = run.cfg, run.world.device, Tally(run.world, sizes), len(tokens) - 1
+    length = min(cfg.train_seq_len, targets)
     wanted = cfg.sliding_batch_size if sliding else cfg.val_batch_size // cfg.batch_rows // length
     together = max(1, min(wanted, 4 * run.micro_tokens // length))  # no activations are kept
-    ends = np.append(
-        np.arange(length, len(tokens) - 1, cfg.sliding_eval_stride if sliding else length), len(tokens) - 1
-    )
+    ends = np.append(np.arange(length, targets, cfg.sliding_eval_stride if sliding else length), targets)
     starts, counts, firsts = ends - length, np.diff(ends, prepend=0), run.world.share(range(0, len(ends), together))
     with run.log.bar("scoring") as bar:
         for first in firsts:
             begin, count = starts[first : first + together], counts[first : first + together]
             window, offset = np.repeat(np.arange(len(begin)), count), length - np.repeat(count, count) + counting(count)
-            batch, at = (
-                pack(windows(tokens, length)[begin], run.world.device),
-                upload(window * length + offset, run.world.device),
-            )
+            batch, at = pack(windows(tokens, length)[begin], device), upload(window * length + offset, device)
             losses = model.losses(model(batch)[at], batch.targets[at], temperature=temperature)[1]
             tally.add(begin[window] + offset + 1, losses)
             bar.update(1 / len(firsts))
@@ -3313,10 +3324,9 @@ def score_windows(
 def load_model(run: Run) -> tuple[Model, float]:
     """The model in the artifact, and its temperature."""
     stored, facts = read_artifact(run.cfg, run.world, run.tokenizer)
-    run = replace(
-        run, cfg=replace(run.cfg, eval_depth_recurrence=run.cfg.eval_depth_recurrence or facts["eval_depth_recurrence"])
-    )
-    return decoded_model(run, stored, facts["untied"]), facts["temperature"] if run.cfg.temp_scaling else 1.0
+    model = decoded_model(run, stored, facts["untied"])
+    model.repeats = run.cfg.eval_depth_recurrence or facts["eval_depth_recurrence"] or model.repeats
+    return model, facts["temperature"] if run.cfg.temp_scaling else 1.0
 
 
 def score_artifact(run: Run, validation: tuple[np.ndarray, np.ndarray]) -> dict[str, Any]:
@@ -3333,10 +3343,8 @@ def score_artifact(run: Run, validation: tuple[np.ndarray, np.ndarray]) -> dict[
                 score = score_windows(run, model, *validation, cfg.sliding_eval, temperature)
             how = f"stride={cfg.sliding_eval_stride if cfg.sliding_eval else cfg.train_seq_len}, T={temperature:.2f}"
             run.log(f"final_sliding {score.line(4)} ({how}) eval_time:{1000 * last.seconds:.0f}ms")
-    return final_figures(run.log, score, clock.seconds) | {
-        "roundtrip_val_bpb": plain.val_bpb,
-        "temperature": temperature,
-    }
+    figures = {"roundtrip_val_bpb": plain.val_bpb, "temperature": temperature}
+    return final_figures(run.log, score, clock.seconds) | figures
 
 
 @torch.no_grad()
@@ -3424,10 +3432,8 @@ def main(world: World) -> None:
         run = start_run(cfg, world, tokenizer)
     if cfg.mode == "sample":
         return run.log(sample(run, load_model(run)[0]))
-    run.log(
-        f"val_tokens:{len(validation[0]) - 1}"
-        + f" (a subset of {len(tokens) - 1})" * (len(validation[0]) < len(tokens))
-    )
+    scored, whole = len(validation[0]) - 1, len(tokens) - 1
+    run.log(f"val_tokens:{scored}" + f" (a subset of {whole})" * (scored < whole))
     if cfg.mode == "train":
         return train_and_score(run, text, validation, started)
     result = score_artifact(run, validation) | {"format_version": RUN_VERSION}

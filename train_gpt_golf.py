@@ -27,7 +27,7 @@ import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from functools import partial
@@ -1649,15 +1649,24 @@ class Stream:
     value: Tensor
 
 
-Blend = dict[Stream, Tensor]  # a sum that is not yet computed: each stream times its weight
-
-
-def mix_streams(mix: Callable[..., tuple], terms: Blend) -> list[Any]:
-    """The results of `mix` on the streams and their weights. The streams become those that it hands back."""
-    results = list(mix(*(stream.value for stream in terms), *terms.values()))
-    for stream in reversed(terms):
+def handing_back(function: Callable[..., tuple], streams: Collection[Stream], *rest: Tensor) -> list[Any]:
+    """The results of `function` on the streams' values, which are swapped for those that it returns last."""
+    results = list(function(*(stream.value for stream in streams), *rest))
+    for stream in reversed(list(streams)):
         stream.value = results.pop()
     return results
+
+
+def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
+    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
+    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
+
+
+# <<< shared: streams
+
+
+# >>> shared: blends and norm
+Blend = dict[Stream, Tensor]  # a sum that is not yet computed: each stream times its weight
 
 
 def blend(*terms: tuple[Blend, Tensor]) -> Blend:
@@ -1666,11 +1675,6 @@ def blend(*terms: tuple[Blend, Tensor]) -> Blend:
         for stream, weight in streams.items():
             result[stream] = result[stream] + weight * factor if stream in result else weight * factor
     return result
-
-
-def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
-    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
-    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
 
 
 def norm_twin(x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
@@ -1693,7 +1697,7 @@ class Norm(torch.autograd.Function):
         return before_norm(plain_operand(n), scales, d_n, d_later, ctx.gain), None
 
 
-# <<< shared: streams
+# <<< shared: blends and norm
 
 
 # >>> shared: fused heads
@@ -2009,9 +2013,10 @@ def keys_backward_kernel(
     store_heads(d_qkv, begun + padded(d_v), live, token, own, WIDTH, SHAPE[2])
 
 
-def head_options(size: int, registers: int) -> dict[str, Any]:
-    """Few registers let several programs share an SM, so that one's matmuls overlap another's exponentials."""
-    return {"num_warps": 4, "num_stages": 3 if size <= 64 else 2, "maxnreg": registers if size <= 64 else None}
+def head_options(size: int) -> list[dict[str, Any]]:
+    """For the three kernels. With few registers programs share an SM, and one's matmuls overlap another's powers."""
+    tuned: Any = {96: ((3, 168), (3, None), (2, None)), 128: ((2, None),) * 3}.get(size, ((3, 128), (3, 168), (3, 168)))
+    return [{"num_warps": 4, "num_stages": stages, "maxnreg": registers} for stages, registers in tuned]
 
 
 def heads_forward(qkv: Tensor, gains: Tensor, turns: Tensor, tiles: Tensor, finish: Any = None, *extras: Any) -> tuple:
@@ -2025,7 +2030,7 @@ def heads_forward(qkv: Tensor, gains: Tensor, turns: Tensor, tiles: Tensor, fini
     kept = y, qkv, gains, turns, tiles, keys, gains.new_empty(count * heads)
     shape = tl.constexpr((heads, kv_heads, size, turns.shape[1]))
     keys_kernel[(len(tiles) * kv_heads,)](qkv, turns, tiles, keys, shape)
-    heads_kernel[(len(tiles) * heads,)](*kept, extras, count, shape, finish, **head_options(size, 128))
+    heads_kernel[(len(tiles) * heads,)](*kept, extras, count, shape, finish, **head_options(size)[0])
     return kept
 
 
@@ -2034,13 +2039,13 @@ def heads_backward(kept: Sequence[Tensor], d_y: Tensor, undo: Any = None, *extra
     _, qkv, gains, turns, tiles, keys, log_sums = kept
     (count, kv_heads, size), d_qkv, d_gains = keys.shape, torch.empty_like(qkv), gains.new_empty(len(qkv), len(gains))
     notes, deltas = qkv.new_empty(len(log_sums), 2 * size), torch.empty_like(log_sums)
-    shape, options = tl.constexpr((len(gains), kv_heads, size, turns.shape[1])), head_options(size, 168)
+    shape, options = tl.constexpr((len(gains), kv_heads, size, turns.shape[1])), head_options(size)
     tensors: Any = *kept, d_y.contiguous(), d_qkv, d_gains, notes, deltas
-    queries_backward_kernel[(len(tiles) * len(gains),)](*tensors, extras, count, shape, undo, **options)
+    queries_backward_kernel[(len(tiles) * len(gains),)](*tensors, extras, count, shape, undo, **options[1])
     step = 64 if size <= 96 else 32
     blocks = [TensorDescriptor.from_tensor(notes, [step, part]) if part else None for part in head_parts(size)]
     tensors = qkv, turns, tiles, keys, log_sums, *blocks, deltas, d_qkv
-    keys_backward_kernel[(len(tiles) * kv_heads,)](*tensors, count, shape, undo is not None, **options)
+    keys_backward_kernel[(len(tiles) * kv_heads,)](*tensors, count, shape, undo is not None, **options[2])
     return d_qkv, d_gains.sum(0)
 
 
@@ -2102,7 +2107,9 @@ def row_losses(
     """Overwrites the logits with their gradient."""
     losses, size = logits.new_empty(len(logits), dtype=torch.float32), logits.shape[1]
     warps, numbers = min(32, triton.next_power_of_2(triton.cdiv(size, 1024))), (cap, 1 / temperature, z)
-    row_losses_kernel[(len(logits),)](logits, targets, losses, *numbers, size, squash.fused, num_warps=warps)
+    row_losses_kernel[(len(logits),)](
+        logits, targets, losses, *numbers, size, squash.fused, num_warps=warps, maxnreg=min(128, 2048 // warps)
+    )
     return losses, logits
 
 
@@ -2615,7 +2622,7 @@ class Model(nn.Module):
 
     def mix(self, terms: Blend, summed: bool = True, gain: float | None = None) -> tuple[Tensor, Tensor]:
         """The sum if `summed`, and its norm times `gain` if there is one."""
-        total, normed = mix_streams(partial(self.ops.mix, summed, gain), terms)
+        total, normed = handing_back(partial(self.ops.mix, summed, gain), terms, *terms.values())
         return total, normed
 
     def embed(self, batch: Batch) -> Tensor:

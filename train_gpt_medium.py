@@ -28,7 +28,7 @@ import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from functools import partial
@@ -1525,6 +1525,32 @@ class Embed(torch.autograd.Function):
 # <<< shared: embedding
 
 
+# >>> shared: streams
+# Norms and mixes hand their inputs back. The gradient of later uses then arrives in the backward kernel, which adds to
+# it on the way, and autograd needs no pass of its own over [T, D] for the sum.
+@dataclass(eq=False)
+class Stream:
+    """A [T, D] activation."""
+
+    value: Tensor
+
+
+def handing_back(function: Callable[..., tuple], streams: Collection[Stream], *rest: Tensor) -> list[Any]:
+    """The results of `function` on the streams' values, which are swapped for those that it returns last."""
+    results = list(function(*(stream.value for stream in streams), *rest))
+    for stream in reversed(list(streams)):
+        stream.value = results.pop()
+    return results
+
+
+def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[tuple, int]:
+    present = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None)
+    return tuple(stand_in if tensor is None else tensor.contiguous() for tensor in tensors), present
+
+
+# <<< shared: streams
+
+
 # ======================================================================================================================
 # Kernels. Each operation has a plain twin, which defines it and runs on a CPU, and a fused form for the GPU.
 # ======================================================================================================================
@@ -1535,13 +1561,15 @@ GATE_WINDOW = tl.constexpr(16)  # channels that the gates read
 
 
 def weighted_twin(weights: Tensor | None, streams: Sequence[Tensor]) -> Tensor:
-    """`weights` is [streams, T], or None for one stream as it is."""
-    return streams[0] if weights is None else (weights[:, :, None] * torch.stack(list(streams))).sum(0)
+    """`weights` is [streams, T], or [streams, T x H] for each head, or None for one stream as it is."""
+    if weights is None:
+        return streams[0]
+    return (weights[:, :, None] * torch.stack(list(streams)).view(*weights.shape, -1)).sum(0).view_as(streams[0])
 
 
-def mix_twin(normed: bool, weights: Tensor | None, *streams: Tensor) -> Tensor:
+def mix_twin(normed: bool, weights: Tensor | None, *streams: Tensor) -> tuple:
     total = weighted_twin(weights, streams)
-    return (rms_norm(total) if normed else total).to(streams[0].dtype, copy=True)
+    return (rms_norm(total) if normed else total).to(streams[0].dtype, copy=True), *streams
 
 
 @triton.jit
@@ -1575,13 +1603,16 @@ def mix_kernel(
             tl.store(lead + row[:, None] * GATE_WINDOW + column, unit, live & (column < GATE_WINDOW))
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["present", "count"])
 def mix_backward_kernel(
-    streams: tl.tuple, weights: tl.tensor, d_z: tl.tensor, d_n: tl.tensor, d_streams: tl.tuple, d_weights: tl.tensor,
-    count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
+    streams: tl.tuple, weights: tl.tensor, d_z: tl.tensor, d_n: tl.tensor, d_later: tl.tuple, present: tl.tensor,
+    d_streams: tl.tuple, d_weights: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
     row, _, at, live = row_block(tl.program_id(0), count, ROWS, D)
     total, terms = weighted(streams, weights, row, at, live, count)
+    later: tl.tuple = ()
+    for i in tl.static_range(len(streams)):
+        later += (tl.load(d_later[i] + at, live & (present >> i & 1 != 0), 0.0),)
     grad = tl.zeros(at.shape, tl.float32)
     if d_z is not None:
         grad += tl.load(d_z + at, live, 0.0)
@@ -1589,31 +1620,43 @@ def mix_backward_kernel(
         scale = inverse_rms(total, D)
         grad += through_norm(tl.load(d_n + at, live, 0.0).to(tl.float32), total * scale, scale, D)
     for i in tl.static_range(len(streams)):
-        tl.store(d_streams[i] + at, terms[i][0] * grad, live)
+        tl.store(d_streams[i] + at, later[i] + terms[i][0] * grad, live)
         if weights is not None:
             tl.store(d_weights + i * count + row, tl.sum(grad * terms[i][1], 1), row < count)
 
 
-def mix_backward(weights: Tensor | None, streams: Sequence[Tensor], d_z: Tensor | None, d_n: Tensor | None) -> tuple:
-    """The gradients of the weights and of each stream."""
+def rows_of(weights: Tensor | None, x: Tensor) -> Tensor:
+    return x if weights is None else x.view(weights.shape[1], -1)
+
+
+def mix_backward(weights: Tensor | None, streams: Sequence[Tensor], *grads: Tensor | None) -> tuple:
+    """From the gradients of the sum, its norm and the streams' later uses, those of the weights and the streams."""
     d_weights, d_streams = None if weights is None else torch.empty_like(weights), tuple(map(torch.empty_like, streams))
-    grads = [None if grad is None else grad.contiguous() for grad in (d_z, d_n)]
-    over_rows(mix_backward_kernel, streams[0], tuple(streams), weights, *grads, d_streams, d_weights)
+    incoming = (
+        *(None if grad is None else grad.contiguous() for grad in grads[:2]),
+        *with_stand_ins(grads[2:], streams[0]),
+    )
+    over_rows(
+        mix_backward_kernel, rows_of(weights, streams[0]), tuple(streams), weights, *incoming, d_streams, d_weights
+    )
     return d_weights, *d_streams
 
 
 class Mix(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, normed: bool, weights: Tensor | None, *streams: Tensor) -> Tensor:
+    def forward(ctx: Any, normed: bool, weights: Tensor | None, *streams: Tensor) -> tuple:
         out, ctx.normed = torch.empty_like(streams[0]), normed
-        over_rows(mix_kernel, out, streams, weights, *((None, out) if normed else (out, None)), None, None)
+        over_rows(
+            mix_kernel, rows_of(weights, out), streams, weights, *((None, out) if normed else (out, None)), None, None
+        )
         ctx.save_for_backward(weights, *streams)
-        return out
+        ctx.set_materialize_grads(False)
+        return out, *(stream.detach() for stream in streams)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple:
+    def backward(ctx: Any, d_out: Tensor, *d_later: Tensor | None) -> tuple:
         weights, *streams = ctx.saved_tensors
-        return None, *mix_backward(weights, streams, *((None, d_out) if ctx.normed else (d_out, None)))
+        return None, *mix_backward(weights, streams, *((None, d_out) if ctx.normed else (d_out, None)), *d_later)
 
 
 # ---- Spread: every layer's own sum of the same embeddings. Taking all at once reads and writes those only once.
@@ -1621,7 +1664,7 @@ class Mix(torch.autograd.Function):
 
 def spread_twin(weights: Tensor, *sources: Tensor) -> tuple[Tensor, ...]:
     """`weights` is [layers, sources]."""
-    return tuple(mix_twin(False, row[:, None], *sources) for row in weights)
+    return tuple(mix_twin(False, row[:, None].expand(-1, len(sources[0])), *sources)[0] for row in weights)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -1697,7 +1740,8 @@ def before_attention_twin(
     k = torch.where(places.shifted[:-1, None, None] & unrotated, k.roll(1, 0), k)
     if values is not None:
         v = v + 2 * logits[:, heads:, None].float().sigmoid() * values.view_as(v)
-    return None if weights is None else total.to(dtype, copy=True), q.to(dtype), k.to(dtype), v.to(dtype), logits
+    z = None if weights is None else total.to(dtype, copy=True)
+    return z, q.to(dtype), k.to(dtype), v.to(dtype), logits, *streams
 
 
 @triton.jit
@@ -1793,10 +1837,13 @@ class BeforeAttention(torch.autograd.Function):
         ctx.places, ctx.fp8, ctx.sizes = places, fp8, (len(x), heads, raw.shape[3])
         heads_kernel[(triton.cdiv(len(x), HEAD_TOKENS.value),)](raw, logits, values, *places, qk, *ctx.sizes)
         ctx.save_for_backward(n.columns, n.scale, *matrix, raw, logits, values, lead, gates, weights, *streams)
-        return z, *qk, raw[:, 2], logits
+        ctx.set_materialize_grads(False)
+        return z, *qk, raw[:, 2], logits, *(stream.detach() for stream in streams)
 
     @staticmethod
-    def backward(ctx: Any, d_z: Tensor | None, d_q: Tensor, d_k: Tensor, d_v: Tensor, d_logits: Tensor) -> tuple:
+    def backward(
+        ctx: Any, d_z: Tensor | None, d_q: Tensor, d_k: Tensor, d_v: Tensor, d_logits: Tensor, *d_later: Tensor | None
+    ) -> tuple:
         n_columns, n_scale, *saved = ctx.saved_tensors
         matrix, (raw, logits, values, lead, gates, weights, *streams) = Operand(*saved[:3]), saved[3:]
         scale = gradient_scale(d_v) if ctx.fp8 else None  # it has room for those of q and k
@@ -1807,7 +1854,7 @@ class BeforeAttention(torch.autograd.Function):
         d_n = product(with_columns(d_raw), matrix.T, raw.dtype, fast=True)
         d_n[:, : GATE_WINDOW.value].addmm_(d_logits, gates)
         d_qkv = product(d_raw.T, Operand(n_columns, n_columns.T, n_scale), raw.dtype)
-        return None, None, d_qkv, d_logits.T @ lead, d_values, *mix_backward(weights, streams, d_z, d_n)
+        return None, None, d_qkv, d_logits.T @ lead, d_values, *mix_backward(weights, streams, d_z, d_n, *d_later)
 
 
 # ---- MLP: norm, squared ReLU between two matmuls, and the residual
@@ -2096,7 +2143,7 @@ class Layer(NamedTuple):
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-Terms = Sequence[tuple[Tensor, Tensor]]  # of a sum: a weight, one for all tokens or one for each, and a stream
+Terms = Sequence[tuple[Tensor, Stream]]  # of a sum: a weight, one for all tokens or one for each, and a stream
 MIXER_SCALE = 0.2 / 3**0.5
 MIXER_STARTS = [0, 0, 0, 0, 0, 0, 2, 2, 1.05, 1, 0, 0.05, 1.05, 1], [0, -0.5, 0, 0, 0] + [0] * 9
 
@@ -2160,17 +2207,17 @@ class Model(nn.Module):
     def attend(self, rest: tuple, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.ops.attend(q, k, v, *rest)
 
-    def operands(self, terms: Terms) -> tuple:
-        return torch.stack([weight.expand(len(stream)) for weight, stream in terms]), *(stream for _, stream in terms)
+    def operands(self, terms: Terms) -> tuple[Tensor, list[Stream]]:
+        return torch.stack([weight.expand(len(x.value)) for weight, x in terms]), [stream for _, stream in terms]
 
     def mix(self, terms: Terms, normed: bool = False) -> Tensor:
-        return self.ops.mix(normed, *self.operands(terms))
+        weights, streams = self.operands(terms)
+        return handing_back(partial(self.ops.mix, normed, weights), streams)[0]
 
     def mix_by_head(self, terms: Terms) -> Tensor:
         """Each weight is [T, H], or [T, 1] for all heads alike."""
-        H, size = self.shape.num_heads, self.shape.model_dim // self.shape.num_heads
-        total = self.mix([(weight.expand(-1, H).flatten(), stream.reshape(-1, size)) for weight, stream in terms])
-        return total.view(-1, H * size)
+        weights = torch.stack([weight.expand(-1, self.shape.num_heads) for weight, _ in terms]).flatten(1)
+        return handing_back(partial(self.ops.mix, False, weights), [stream for _, stream in terms])[0]
 
     def mixer(self, number: int, x: Tensor) -> Tensor:
         """[14, T] weights."""
@@ -2183,60 +2230,63 @@ class Model(nn.Module):
         for name, table in tables.items():
             ids = batch.bigrams if name == "bigram" else batch.inputs
             rows[name] = self.ops.embed(table, smear if name == "embedding" else None, ids, batch.previous, self.dtype)
-        return rows | {name: self.ops.mix(True, None, rows[name]) for name in ("embedding", "second")}
+        return rows | {name: self.ops.mix(True, None, rows[name])[0] for name in ("embedding", "second")}
 
-    def heads(self, layer: Layer, values: Tensor | None, *operands: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The operands' sum, and the gated output of attention over its norm."""
-        fp8 = bool(layer.eights)
-        z, *qkv, logits = self.ops.before_attention(layer.places, fp8, layer.qkv, layer.gates, values, *operands)
-        return z, self.mix_by_head([(logits[:, : self.shape.num_heads].float().sigmoid(), layer.attend(*qkv))])
+    def heads(self, layer: Layer, values: Tensor | None, weights: Tensor | None, streams: list[Stream]) -> tuple:
+        """The streams' sum, and the gated output of attention over its norm."""
+        given = layer.places, bool(layer.eights), layer.qkv, layer.gates, values, weights
+        z, *qkv, logits = handing_back(partial(self.ops.before_attention, *given), streams)
+        y = Stream(layer.attend(*qkv).flatten(1).contiguous())
+        return z, self.mix_by_head([(logits[:, : self.shape.num_heads].float().sigmoid(), y)])
 
     def plus_mlp(self, layer: Layer, x: Tensor) -> Tensor:
         if layer.eights:
             return Fp8Mlp.apply(x, layer.up, layer.down, layer.eights, 0.0, 1.0, True)
         return self.ops.mlp(x, layer.up, layer.down)
 
-    def block(self, layer: Layer, terms: Terms, anchor: Tensor | None, values: Tensor | None) -> Tensor:
+    def block(self, layer: Layer, terms: Terms, anchor: Stream | None, values: Tensor | None) -> Tensor:
         """z = the terms' sum; z += attention(N(z)), or of N(anchor) once there is one; z += mlp(N(z))."""
         if anchor is None:
             z, y = self.heads(layer, values, *self.operands(terms))
         else:
-            z, (_, y) = self.mix(terms), self.heads(layer, values, None, anchor)
+            z, (_, y) = self.mix(terms), self.heads(layer, values, None, [anchor])
         return self.plus_mlp(layer, z.addmm_(y, layer.o.T))
 
-    def last_block(self, layer: Layer, x: Tensor, x0: Tensor, bigram: Tensor, anchor: Tensor, table: Tensor) -> Tensor:
+    def last_block(self, layer: Layer, x: Stream, x0: Stream, bigram: Stream, anchor: Stream, table: Stream) -> Tensor:
         """The first mixer gives every weight in it, for each token."""
-        c = self.mixer(0, x)
+        c = self.mixer(0, x.value)
         halves = c[6:8, None].expand(-1, self.shape.num_heads // 2, -1).flatten(0, 1).T
         values = self.mix_by_head([(halves, table), *zip(1.15 * c[3:6, :, None], (x, x0, anchor), strict=True)])
-        attended = self.heads(layer, values, None, anchor)[1] @ layer.o.T  # its own value gates stay at 1
+        attended = Stream(self.heads(layer, values, None, [anchor])[1] @ layer.o.T)  # its own value gates stay at 1
         kept = (c[8] * (1 + c[0]), x), (c[8] * c[1] + c[10], x0), (c[8] * c[2], anchor)
-        x = self.mix([*kept, (c[9], attended), (c[11], bigram)])
-        return self.mix([(c[12] - c[13], x), (c[13], self.plus_mlp(layer, x))])
+        z = self.mix([*kept, (c[9], attended), (c[11], bigram)])
+        return self.mix([(c[12] - c[13], Stream(z)), (c[13], Stream(self.plus_mlp(layer, z)))])
 
     def forward(self, batch: Batch, tables: Mapping[str, Tensor], sight: Sight, fp8: bool = False) -> Tensor:
         """The normalised [T, D] input of the head. `fp8` is for the blocks."""
         return self.trunk(self.embed(batch, tables), self.layers(self.places(batch, sight), batch.segments, sight, fp8))
 
     def trunk(self, rows: Mapping[str, Tensor], layers: Iterator[Layer]) -> Tensor:
-        roles = self.roles
+        roles, first = self.roles, rows["embedding"]
         run: Callable = partial(checkpoint, use_reentrant=False) if self.recompute else lambda f, *inputs: f(*inputs)
-        x = x0 = rows["embedding"]
         added = list(
-            self.ops.spread(torch.cat([self.embed_mix, self.bigram_mix], 1), x0, rows["second"], rows["bigram"])
+            self.ops.spread(torch.cat([self.embed_mix, self.bigram_mix], 1), first, rows["second"], rows["bigram"])
         )
-        skips = 2 * self.skip_gain.sigmoid() * torch.sigmoid(self.skip_gate @ x0[:, : GATE_WINDOW.value].float().T)
-        kept: dict[int, Tensor] = {}
+        skips = 2 * self.skip_gain.sigmoid() * torch.sigmoid(self.skip_gate @ first[:, : GATE_WINDOW.value].float().T)
+        x = x0 = Stream(first)
+        kept: dict[int, Stream] = {}
         for number, carry in enumerate(self.carry):
-            terms = [(carry, x), (self.one, added.pop(0))]
+            terms = [(carry, x), (self.one, Stream(added.pop(0)))]
             terms += [(carry * skips[i], kept[source]) for i, (to, source) in enumerate(roles.skips) if to == number]
-            x = run(self.block, next(layers), terms, kept.get(roles.anchor), rows.get(roles.values.get(number, "")))
+            x = Stream(
+                run(self.block, next(layers), terms, kept.get(roles.anchor), rows.get(roles.values.get(number, "")))
+            )
             if number in (roles.early, roles.anchor, *(source for _, source in roles.skips)):
                 kept[number] = x
-        anchor, table = kept[roles.anchor], rows[roles.values[len(self.carry)]]
-        last = run(self.last_block, next(layers), x, x0, rows["bigram"], anchor, table)
-        sources = x0, anchor, x, rows["value0"], kept[roles.early]
-        return self.mix([(self.one, last), *zip(self.mixer(1, last)[:5], sources, strict=True)], normed=True)
+        anchor, table = kept[roles.anchor], Stream(rows[roles.values[len(self.carry)]])
+        last = run(self.last_block, next(layers), x, x0, Stream(rows["bigram"]), anchor, table)
+        sources = x0, anchor, x, Stream(rows["value0"]), kept[roles.early]
+        return self.mix([(self.one, Stream(last)), *zip(self.mixer(1, last)[:5], sources, strict=True)], normed=True)
 
     def losses(
         self, hidden: Tensor, head: Tensor, targets: Tensor, later: tuple[float, float] = (0.0, 0.0), fp8: bool = False

@@ -30,16 +30,20 @@ TWINS = medium.Ops()
 
 @runs_kernels
 @pytest.mark.parametrize(("count", "width"), SIZES)
-@pytest.mark.parametrize(("streams", "normed"), [(1, False), (3, False), (6, True)])
-def test_mix(count, width, streams, normed):
-    inputs = random32(streams, count), *(random(count, width) for _ in range(streams))
-    compare(partial(FUSED.mix, normed), partial(TWINS.mix, normed), inputs)
+@pytest.mark.parametrize(
+    ("streams", "heads", "normed", "used"), [(1, 1, False, 1), (3, 2, False, 3), (6, 1, True, None)]
+)
+def test_mix(count, width, streams, heads, normed, used):
+    inputs = random32(streams, count * heads), *(random(count, width) for _ in range(streams))
+    compare(partial(FUSED.mix, normed), partial(TWINS.mix, normed), inputs, used=used)
 
 
 @runs_kernels
 @pytest.mark.parametrize(("count", "width"), SIZES)
 def test_norm_of_a_small_embedding(count, width):
-    compare(partial(FUSED.mix, True, None), partial(TWINS.mix, True, None), [random(count, width, scale=0.0005)])
+    compare(
+        partial(FUSED.mix, True, None), partial(TWINS.mix, True, None), [random(count, width, scale=0.0005)], used=1
+    )
 
 
 @runs_kernels
@@ -62,8 +66,8 @@ def compare_before_attention(count, heads, size, shift, values, streams, fp8, cl
 
     def call(function, qkv, gates, *rest):
         table, rest = (rest[0], rest[1:]) if values else (None, rest)
-        *results, logits = function(places, fp8, qkv, gates, table, *[None] * (streams == 1), *rest)
-        return *results, logits[:, :heads]
+        results = function(places, fp8, qkv, gates, table, *[None] * (streams == 1), *rest)
+        return *results[:4], results[4][:, :heads], *results[5:]
 
     inputs = [random(3 * width, width, scale=width**-0.5), random(2 * heads, 16, scale=0.3)]
     inputs += [random(count, width)] * values + [random32(streams, count) + 1] * (streams > 1)
