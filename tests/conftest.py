@@ -5,8 +5,9 @@ import shutil
 import pytest
 import torch
 
-pytest.register_assert_rewrite("runs", "golf_runs", "medium_runs", "kernel_checks")
+pytest.register_assert_rewrite("runs", "golf_runs", "medium_runs", "binary_runs", "kernel_checks")
 
+import binary_runs  # noqa: E402
 import medium_runs  # noqa: E402
 from golf_runs import Job  # noqa: E402
 from runs import write_data  # noqa: E402
@@ -63,3 +64,20 @@ def medium_job(tmp_path, bpe_data):
 def medium_finished(medium_job, medium_unbroken):
     shutil.copytree(medium_unbroken.home / "logs", medium_job.home / "logs")
     return medium_job
+
+
+@pytest.fixture(scope="session")
+def binary_unbroken(tmp_path_factory, golf_data):
+    """The same three on the binary track."""
+    return binary_runs.Job(tmp_path_factory.mktemp("binary_unbroken"), golf_data).train()
+
+
+@pytest.fixture
+def binary_job(job):
+    return binary_runs.Job(job.home, job.data)
+
+
+@pytest.fixture
+def binary_finished(binary_job, binary_unbroken):
+    shutil.copytree(binary_unbroken.home / "logs", binary_job.home / "logs")
+    return binary_job
