@@ -5,6 +5,7 @@ import re
 import sys
 
 import bench
+import binary_runs
 import numpy as np
 import pytest
 from golf_runs import SMALL, as_variables, command, execute
@@ -53,3 +54,11 @@ def test_it_reports_the_medium_tracks_stages(tmp_path):
         ("11", "64"),
     ]
     assert os.listdir(tmp_path) == []
+
+
+def test_it_reports_the_binary_tracks_step_and_sliding_evaluation(tmp_path):
+    line = [sys.executable, bench.__file__, "binary", "--seconds=0.01", "--sliding-batch-size=4"]
+    printed = execute(line, tmp_path, as_variables(binary_runs.SMALL | {"vocab_size": 32})).succeeded().stdout
+    ((ms, rate),) = re.findall(r"^rows of 32: pass [\d.]+ ms, step ([\d.]+) ms, ([\d,]+) tokens/s", printed, re.M)
+    assert 256_000 / int(rate.replace(",", "")) == pytest.approx(float(ms), rel=0.01, abs=0.06)  # as they are rounded
+    assert re.search(r"^sliding evaluation: [\d,]+ windows/s$", printed, re.M) and os.listdir(tmp_path) == []
