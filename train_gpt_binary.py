@@ -284,30 +284,29 @@ TINY: dict[str, Any] = {
 
 def check_settings(cfg: Settings) -> None:
     lengths = {cfg.seq_len_start or cfg.train_seq_len, cfg.train_seq_len}
-    unit, tversky_head = cfg.batch_rows * math.lcm(*lengths), cfg.logit_head_type == "tversky"
+    unit, longest, tversky_head = cfg.batch_rows * math.lcm(*lengths), max(lengths), cfg.logit_head_type == "tversky"
+    stride = cfg.sliding_eval_stride * (cfg.sliding_eval and cfg.mode != "sample")
     rules = {
         "MODEL_DIM must be a multiple of 8 x NUM_HEADS": cfg.model_dim % (8 * cfg.num_heads) == 0,
         "NUM_HEADS must be a multiple of NUM_KV_HEADS": cfg.num_heads % cfg.num_kv_heads == 0,
         "MODEL_DIM must be a multiple of MLP_GROUPS": cfg.model_dim % max(1, cfg.mlp_groups) == 0,
-        f"TRAIN_BATCH_TOKENS and BATCH_TOKENS_START must be multiples of {unit}, BATCH_ROWS whole sequences": (
-            cfg.train_batch_tokens % unit == cfg.batch_tokens_start % unit == 0
-        ),
-        f"MICRO_BATCH_TOKENS must hold a sequence of {max(lengths)}": (cfg.micro_batch_tokens or math.inf)
-        >= max(lengths),
-        f"MTP_HEADS must be below the sequence length, {min(lengths)}": cfg.mtp_heads < min(lengths),
-        "SLIDING_EVAL_STRIDE must be at most TRAIN_SEQ_LEN": cfg.sliding_eval_stride * cfg.sliding_eval
-        <= cfg.train_seq_len,
-        "UNTIE_AT_FRACTION needs a tied head": not cfg.untie_at_fraction or (cfg.tie_embeddings and not tversky_head),
+        f"MICRO_BATCH_TOKENS must hold a sequence of {longest}": (cfg.micro_batch_tokens or longest) >= longest,
+        "SLIDING_EVAL_STRIDE must be at most TRAIN_SEQ_LEN": stride <= cfg.train_seq_len,
         "TIE_EMBEDDINGS=2 needs LOGIT_HEAD_TYPE=standard": cfg.tie_embeddings < 2 or not tversky_head,
         "TVERSKY_NUM_FEATURES=0 compares all pairs of tokens in a Tversky head, so it needs a VOCAB_SIZE up to 1024": (
             not tversky_head or cfg.tversky_num_features or cfg.vocab_size <= 1024
         ),
         "TVERSKY_FEATURE_POOLS must be at most NUM_LAYERS": cfg.tversky_feature_pools <= cfg.num_layers,
-        f"MODE={cfg.mode} needs the RUN_ID or ARTIFACT_DIR of a finished run": (
-            cfg.mode == "train" or cfg.run_id or cfg.artifact_dir
-        ),
     }
-    require(rules)
+    for_training = {
+        f"TRAIN_BATCH_TOKENS and BATCH_TOKENS_START must be multiples of {unit}, BATCH_ROWS whole sequences": (
+            cfg.train_batch_tokens % unit == cfg.batch_tokens_start % unit == 0
+        ),
+        f"MTP_HEADS must be below the sequence length, {min(lengths)}": cfg.mtp_heads < min(lengths),
+        "UNTIE_AT_FRACTION needs a tied head": not cfg.untie_at_fraction or (cfg.tie_embeddings and not tversky_head),
+    }
+    otherwise = {f"MODE={cfg.mode} needs the RUN_ID or ARTIFACT_DIR of a finished run": cfg.run_id or cfg.artifact_dir}
+    require(rules | (for_training if cfg.mode == "train" else otherwise))
 
 
 def load_settings(arguments: Sequence[str], variables: Mapping[str, str]) -> Settings:
@@ -3180,8 +3179,8 @@ def warm_up(trainer: Trainer) -> float:
 class Training(Loop):
     def __init__(self, trainer: Trainer, validation: tuple[np.ndarray, np.ndarray]) -> None:
         super().__init__(trainer, trainer.text.shards)
-        self.validation, self.moment = validation, schedule(self.cfg, max(0, self.step - 1), 0)
-        self.signs = self.low_bit_signs()
+        self.validation, self.signs, last = validation, self.low_bit_signs(), max(0, self.step - 1)
+        self.moment = schedule(self.cfg, last, self.progress * last / (last + 1))
 
     def queue_step(self) -> None:
         trainer, before, self.moment = self.trainer, self.moment, schedule(self.cfg, self.step, self.progress)
@@ -3397,6 +3396,8 @@ def train_and_score(run: Run, text: Text, validation: tuple[np.ndarray, np.ndarr
     result, clock, untied = training.finish(budget), training.clock, trainer.model.untied
     result["tokens_per_s"], trained, stored = round(trainer.tokens / clock.seconds), clock.seconds, final_codes(trainer)
     model = decoded_model(run, stored, untied)
+    if not all(weights.isfinite().all() for weights in model.parameters()):
+        raise UserError("some weights are not finite, so the model diverged: lower the learning rates")
     with clock.running():  # it reads training data
         temperature = best_temperature(run, model, text, trainer.place)
     if cfg.temp_scaling:

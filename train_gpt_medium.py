@@ -197,7 +197,7 @@ class Recipe(Shape):
     adam_lr: float = setting(0.004, "Adam's learning rate, before each tensor's factor")
     adam_wd: float = setting(0.005, "its weight decay, likewise")
     fp8: bool = setting(True, "train the head in FP8, on a GPU that has it")
-    fp8_blocks: bool = setting(False, "with FP8, also the MLPs and the projection to queries, keys and values")
+    fp8_blocks: bool = setting(True, "with FP8, also the MLPs and the projection to queries, keys and values")
     sampled_softmax: bool = setting(False, "train on part of the vocabulary for the first 92% of the steps")
     tail_averaging: bool = setting(False, "end on a blend with the weights' averages over the last quarter")
 
@@ -228,7 +228,6 @@ def load_settings(arguments: Sequence[str], variables: Mapping[str, str]) -> Set
         "TRAIN_BATCH_TOKENS must be a multiple of 64 x BATCH_ROWS": cfg.train_batch_tokens % (64 * cfg.batch_rows) == 0,
         "EXTENSION_STEPS must be below ITERATIONS": (cfg.extension_steps or 0) < cfg.iterations,
         "CHECKPOINT_EVERY must be even, because Adam takes two steps at a time": cfg.checkpoint_every % 2 == 0,
-        "FP8_BLOCKS=1 needs FP8=1": cfg.fp8 or not cfg.fp8_blocks,
         f"MODE={cfg.mode} needs the RUN_ID of a finished run": cfg.mode == "train" or cfg.run_id,
         "HELLASWAG is for MODE=eval, once the run is finished": cfg.mode == "eval" or not cfg.hellaswag,
     }
@@ -2072,7 +2071,7 @@ def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
     ops = FUSED if use_kernels(cfg, world, log) else Ops()
     names = ["flash3", "torch"] * world.gpu + ["sdpa"] if cfg.attention == "auto" else [cfg.attention]
     name = choose_attention(world, log, names, lambda name: attention_error(library_attention(name), cfg, world))
-    parts = ["head"] * cfg.fp8 + ["blocks"] * cfg.fp8_blocks
+    parts = ["head"] * cfg.fp8 + ["blocks"] * (cfg.fp8 and cfg.fp8_blocks)
     log(f"fp8:{','.join(parts) or 'off'}" if ops is FUSED else "fp8:off (it needs the kernels)")
     return ops._replace(attend=library_attention(name))
 
@@ -2810,7 +2809,9 @@ class Trainer:
     def hidden(self, batch: Batch, tables: Mapping[str, Tensor], sight: Sight) -> tuple[Tensor, bool]:
         """The head's input, and whether a recording gave it."""
         model, tokens = self.model, len(batch.inputs)
-        self.recordings = {key: recording for key, recording in self.recordings.items() if key[1] >= sight.long}
+        for key in [key for key in self.recordings if key[1] < sight.long]:  # its stage is over
+            del self.recordings[key]
+            torch.cuda.empty_cache()
         recording, spare = (
             self.recordings.get((tokens, sight.long)),
             most_segments(tokens) - len(batch.segments.lengths),

@@ -46,7 +46,8 @@ def test_the_model_still_gives_its_score(tmp_path):
 
 def test_the_checkpoint_still_resumes_to_the_same_end(tmp_path):
     job, expected = restored(tmp_path, CHECKPOINT)
-    job.train(**expected["settings"])
+    assert "FP8_BLOCKS was False" in job.launch(**expected["settings"]).refusal()
+    job.train(**expected["settings"], fp8_blocks=0)  # the changelog's upgrade step
     assert dict(job.metrics("train_loss")) == pytest.approx(dict(enumerate(expected["train_loss"][4:], 5)), abs=1e-4)
     assert job.result()["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
     assert job.state(4).keys() - {"scales.fp8"} == job.state(6).keys()  # FP8 scales are no longer state

@@ -25,7 +25,7 @@ def test_flags_win_over_variables_and_those_over_the_preset():
     "given",
     [
         *("NUM_HEADS=1", "NUM_HEADS=3 MODEL_DIM=48", "MODEL_DIM=1000", "NUM_LAYERS=3", "TRAIN_BATCH_TOKENS=1000"),
-        *("BATCH_ROWS=3", "EXTENSION_STEPS=4150", "ITERATIONS=0", "CHECKPOINT_EVERY=5", "FP8_BLOCKS=1 FP8=0"),
+        *("BATCH_ROWS=3", "EXTENSION_STEPS=4150", "ITERATIONS=0", "CHECKPOINT_EVERY=5"),
         *("MODE=eval", "MODE=sample", "HELLASWAG=hub", "COOLDOWN_FRAC=0", "MUON_LR=nan", "ADAM_LR=-1", "RUN_ID=a/b"),
         *("ATTENTION=fast", "TAIL_AVERAGING=yes", "WINDOW_BLOCK=0", "VAL_SEQ_LEN=0", "MUON_MOMENTUM=1.5"),
     ],
