@@ -3236,8 +3236,9 @@ def final_codes(trainer: Trainer) -> dict[str, Tensor]:
     return stored
 
 
+@torch.no_grad()
 def decoded_model(run: Run, stored: Mapping[str, Tensor], untied: bool) -> Model:
-    model = run.new_model(parts := stored_parts(run.cfg, untied)).requires_grad_(False)
+    model = run.new_model(parts := stored_parts(run.cfg, untied))
     model.untied, model.repeats = untied, run.cfg.eval_depth_recurrence or model.repeats
     for name, weights in model.w.items():
         blank = encode(run.cfg, parts[name].storage, weights.float())
