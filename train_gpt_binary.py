@@ -258,7 +258,7 @@ class Settings(Recipe, Launch):
     val_loss_every: int = setting(0, "steps between validations; 0 is only at the end")
     val_batch_size: int = setting(524288, "tokens in BATCH_ROWS passes of plain validation", low=1)
     val_max_tokens: int = setting(0, "most targets to score; 0 is all")
-    eval_depth_recurrence: int = setting(0, "runs of each layer after the export; 0 is as trained")
+    eval_depth_recurrence: int = setting(0, "runs of each layer after the export; 0 is as trained, or as exported")
     sliding_eval: bool = setting(True, "score in overlapping windows")
     sliding_eval_stride: int = setting(16, "targets that each window scores", low=1)
     sliding_batch_size: int = setting(256, "most windows in a pass", low=1)
@@ -2143,6 +2143,7 @@ def describe_model(cfg: Settings, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def write_artifact(cfg: Settings, data: bytes) -> None:
+    check_artifact_place(cfg)  # again, for another run may have finished first
     artifact_path(cfg).parent.mkdir(parents=True, exist_ok=True)
     with replacing(artifact_path(cfg)) as temporary:
         temporary.write_bytes(data)
@@ -2644,8 +2645,8 @@ def exact_in_fp8(stack: Tensor) -> list[Operand]:
 
 def expected_bytes(shape: Shape, parts: Iterable[Part]) -> int:
     """Of the artifact. What the entropy coder saves on scales and floats is taken to be less than usual."""
-    signs, scales = (1 if shape.weight_type == "binary" else math.log2(3)), (5 if shape.scale_bits == "8" else 12)
-    floats = {"0": 14, "FP8": 7, "FP4": 4}[shape.fp_storage]
+    signs, scales = (1 if shape.weight_type == "binary" else math.log2(3)), (5 if shape.scale_bits == "8" else 11)
+    floats = {"0": 14, "FP8": 6.75, "FP4": 4}[shape.fp_storage]
     bits = {"low_bit": signs + scales / shape.bitnet_group_size, "float": floats, "control": 16, "none": 0}
     return round(sum(bits[part.storage] * math.prod(part.size) / 8 for part in parts))
 
@@ -2986,9 +2987,11 @@ def schedule(cfg: Settings, step: int, progress: float) -> Moment:
     planned = step / progress if step and progress else cfg.iterations
     ramp_steps = cfg.muon_momentum_warmup_steps * min(1.0, planned / cfg.full_run_steps)
     ramp = min(1.0, step / ramp_steps) if ramp_steps else 1.0
+    small = cfg.batch_tokens_start and not reached(cfg.batch_schedule_fraction)
+    short = cfg.seq_len_start and not reached(cfg.seq_schedule_fraction)
     return Moment(
-        tokens=cfg.batch_tokens_start * (not reached(cfg.batch_schedule_fraction)) or cfg.train_batch_tokens,
-        length=cfg.seq_len_start * (not reached(cfg.seq_schedule_fraction)) or cfg.train_seq_len,
+        tokens=cfg.batch_tokens_start if small else cfg.train_batch_tokens,
+        length=cfg.seq_len_start if short else cfg.train_seq_len,
         lr_scale=min(1.0, (1 - progress) / cfg.warmdown_fraction) if cfg.warmdown_fraction else 1.0,
         momentum=(1 - ramp) * cfg.muon_momentum_warmup_start + ramp * cfg.muon_momentum,
         untied=cfg.untie_at_fraction > 0 and reached(cfg.untie_at_fraction),
@@ -3126,11 +3129,12 @@ class Trainer:
     @torch.no_grad()
     def untie(self) -> None:
         """The head starts as the product of all that it replaces."""
-        model, head, self.model.untied = self.model, self.masters["head"], True
+        model, head = self.model, self.masters["head"]
         table = model.tied_table() @ model.w["out_proj"][0].float() if "out_proj" in model.w else model.tied_table()
         for kind in head.state.keys() & {"weights", "average"}:
             head.load(kind, table)
         head.publish()()
+        model.untied = True
 
     def state(self) -> dict[str, Tensor]:
         """A copy of everything that training changes, in a form that does not depend on the number of ranks."""
@@ -3163,8 +3167,8 @@ def warm_up(trainer: Trainer) -> float:
         with Clock(run.world).running() as step:
             trainer.step(max(moments))
         model, repeats = trainer.model, trainer.model.repeats
-        for _ in range(2):
-            model.repeats = cfg.eval_depth_recurrence or repeats
+        model.repeats = cfg.eval_depth_recurrence or repeats
+        for _ in range(2):  # the first may compile
             with Clock(run.world).running() as search:
                 best_temperature(run, model, trainer.text, 0)
         # The clock is read while one step is still running, and another may follow.
@@ -3179,11 +3183,13 @@ def warm_up(trainer: Trainer) -> float:
 class Training(Loop):
     def __init__(self, trainer: Trainer, validation: tuple[np.ndarray, np.ndarray]) -> None:
         super().__init__(trainer, trainer.text.shards)
-        self.validation, self.signs, last = validation, self.low_bit_signs(), max(0, self.step - 1)
+        self.validation, self.signs = validation, self.low_bit_signs()
+        last = max(0, self.step - 1)  # its moment tells a resumed run which switches are behind it
         self.moment = schedule(self.cfg, last, self.progress * last / (last + 1))
 
     def queue_step(self) -> None:
-        trainer, before, self.moment = self.trainer, self.moment, schedule(self.cfg, self.step, self.progress)
+        trainer, before = self.trainer, self.moment
+        self.moment = schedule(self.cfg, self.step, self.progress)
         if self.moment.length != before.length:
             self.run.log(f"step:{self.step} seq_len_switch:{before.length}->{self.moment.length}")
         if self.moment.tokens != before.tokens:
@@ -3249,11 +3255,12 @@ def decoded_model(run: Run, stored: Mapping[str, Tensor], untied: bool) -> Model
 
 @torch.no_grad()
 def best_temperature(run: Run, model: Model, text: Text, place: int) -> float:
-    """On the training text from `place` on."""
+    """On the training text from `place` on. Text that was trained on would ask for too sharp a one, so it gives 1."""
     cfg, world, length = run.cfg, run.world, run.cfg.train_seq_len
-    if not cfg.temp_scaling:
+    count = max(length, min(CALIBRATION_TOKENS, cfg.train_batch_tokens)) + 1
+    if not cfg.temp_scaling or place + count > text.size:
         return 1.0
-    tokens = text.read(place, max(length, min(CALIBRATION_TOKENS, cfg.train_batch_tokens)) + 1)
+    tokens = text.read(place, count)
     totals = torch.zeros(len(TEMPERATURES), dtype=torch.float64, device=world.device)
     for sequences in run.passes(windows(tokens, length)[::length][world.rank :: world.size]):
         hidden = model(batch := pack(sequences, world.device))
@@ -3395,7 +3402,8 @@ def train_and_score(run: Run, text: Text, validation: tuple[np.ndarray, np.ndarr
     budget = warm_up(trainer)
     run.log(f"compile_and_warmup_time:{time.perf_counter() - started:.1f}s")
     result, clock, untied = training.finish(budget), training.clock, trainer.model.untied
-    result["tokens_per_s"], trained, stored = round(trainer.tokens / clock.seconds), clock.seconds, final_codes(trainer)
+    result["tokens_per_s"] = round(trainer.tokens / clock.seconds)
+    trained, stored = clock.seconds, final_codes(trainer)
     model = decoded_model(run, stored, untied)
     if not all(weights.isfinite().all() for weights in model.parameters()):
         raise UserError("some weights are not finite, so the model diverged: lower the learning rates")

@@ -2215,6 +2215,7 @@ def describe_model(cfg: Settings, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def write_artifact(cfg: Settings, data: bytes) -> None:
+    check_artifact_place(cfg)  # again, for another run may have finished first
     artifact_path(cfg).parent.mkdir(parents=True, exist_ok=True)
     with replacing(artifact_path(cfg)) as temporary:
         temporary.write_bytes(data)

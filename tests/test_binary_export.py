@@ -148,3 +148,10 @@ def test_the_artifact_does_not_depend_on_the_validation_text(binary_job, binary_
     write_shard(binary_job.data / "fineweb_val_000000.bin", documents(200))
     assert binary_job.train().artifact.read_bytes() == binary_unbroken.artifact.read_bytes()
     assert binary_job.result()["val_loss"] > binary_unbroken.result()["val_loss"]
+
+
+def test_a_run_does_not_overwrite_an_artifact_that_another_wrote_in_the_meantime(binary_unbroken, tmp_path):
+    shutil.copy(binary_unbroken.folder / binary.ARTIFACT, tmp_path)
+    with pytest.raises(binary.UserError, match="belongs to another run"):
+        binary.write_artifact(binary.Settings(run_id="mine", artifact_dir=str(tmp_path)), b"new")
+    assert (tmp_path / binary.ARTIFACT).read_bytes() == (binary_unbroken.folder / binary.ARTIFACT).read_bytes()

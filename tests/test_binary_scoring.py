@@ -97,14 +97,14 @@ def test_a_uniform_model_scores_its_bits_over_the_bytes(sliding):
     assert score == pytest.approx((math.log(32), 5 * 50 / 100, 50, 100), rel=1e-6)
 
 
-def temperature_for(world, sharpness, **changes):
+def temperature_for(world, sharpness, epochs=0, **changes):
     """The logits are `sharpness` times the logarithms of the ids' shares in the part of the text that is read."""
     trainer, tokens = new_trainer(world, tie_embeddings=0, logit_softcap=1e4, **changes), STREAM[100:357] % 7 % 4
     tokens[:100] = 0
     shares = torch.bincount(torch.tensor(tokens[1:].tolist()), minlength=VOCAB_SIZE) / 256
     trainer.model.w["bias"].data = sharpness * shares.log().clamp(min=-50)
     text = binary.Text([np.full(40, 9), tokens, np.full(400, 9)])
-    return binary.best_temperature(trainer.run, trainer.model, text, 40)
+    return binary.best_temperature(trainer.run, trainer.model, text, 40 + epochs * text.size)
 
 
 @pytest.mark.parametrize("sharpness", [0.9, 0.95, 1.0, 1.05, 1.1])
@@ -119,3 +119,7 @@ def test_all_ranks_choose_the_temperature_of_the_whole_text(length):
 
 def test_the_temperature_is_one_if_switched_off_or_of_no_effect():
     assert temperature_for(None, 1.1, temp_scaling=False) == temperature_for(None, 0.0) == 1
+
+
+def test_text_that_was_trained_on_chooses_no_temperature():
+    assert temperature_for(None, 1.1, epochs=1) == 1

@@ -14,14 +14,14 @@ def test_orthogonalisation_keeps_the_singular_vectors_and_levels_the_values(shap
     scales = torch.tensor([1e-3, 1, 1e3])[:, None, None]
     stack = scales * torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
     u, _, vh = torch.linalg.svd(stack, full_matrices=False)
-    core = u.mT @ golf.orthogonalise(stack, 5) @ vh.mT
+    core = u.mT @ golf.orthogonalise(stack, golf.POLAR_EXPRESS) @ vh.mT
     values = core.diagonal(dim1=1, dim2=2)
     torch.testing.assert_close(core, values.diag_embed(), rtol=0, atol=1e-3)
     assert (values - 1).abs().max() < 0.15
 
 
 def test_zeros_stay_zeros():
-    assert not golf.orthogonalise(torch.zeros(1, 4, 8), 5).any()
+    assert not golf.orthogonalise(torch.zeros(1, 4, 8), golf.POLAR_EXPRESS).any()
 
 
 @pytest.mark.parametrize("held", [1, 5, 1000], ids=["a row a chunk", "a ragged last chunk", "one chunk"])
