@@ -57,6 +57,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 # ======================================================================================================================
 
 TRACK = "golf"
+EPSILON = tl.constexpr(2.0**-23)  # of every RMS norm
 
 
 # >>> shared: settings parser
@@ -543,6 +544,12 @@ class World:
             torch.cuda.synchronize()
         self.max(0)
 
+    def disconnect(self) -> None:
+        if self.linked:
+            self.synchronize()
+            dist.destroy_process_group()
+        self.linked = False
+
 
 def launch(main: Callable[[World], None]) -> None:
     """Runs `main` on this rank. A UserError, which all ranks must raise alike, becomes one message."""
@@ -559,9 +566,7 @@ def launch(main: Callable[[World], None]) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    if world.linked:
-        world.synchronize()
-        dist.destroy_process_group()
+    world.disconnect()
 
 
 # <<< shared: process group
@@ -650,9 +655,9 @@ class Metrics:
                 with replacing(path) as temporary:
                     temporary.write_text("".join(kept))
 
-    def add(self, step: int, **values: float) -> None:
+    def add(self, step: int, **values: Any) -> None:
         if self.path:
-            finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+            finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in values.items()}
             with self.path.open("a") as file:
                 print(json.dumps({"step": step} | finite), file=file)
 
@@ -827,7 +832,7 @@ class Loop(ABC):
         self.identity = {spec.name: getattr(self.cfg, spec.name) for spec in fields(Recipe)}
         self.identity["data_path"] = f"data with checksum {fingerprint:08x}"
         self.step, self.progress, self.skipped, self.clock = 0, 0.0, 0, Clock(world)
-        self.reported = 0.0  # the clock at the last report
+        self.reported = self.agreed = 0.0  # the clock at the last report, and as all ranks read it after the last step
         self.queued: deque[Queued] = deque()
         self.resume()
         about = {"format_version": RUN_VERSION, "track": TRACK, "settings": asdict(self.cfg)}
@@ -849,6 +854,12 @@ class Loop(ABC):
     def conclude(self) -> None:  # noqa: B027
         """Work that follows the last step, still on the clock."""
 
+    def settle(self) -> None:  # noqa: B027
+        """Waits for files that are still being written."""
+
+    def wants_checkpoint(self) -> bool:
+        return self.due(self.cfg.checkpoint_every, self.step)
+
     def resume(self) -> None:
         world = self.run.world
         with world.together():
@@ -860,9 +871,11 @@ class Loop(ABC):
             self.step, self.progress, self.clock.counted = facts["step"], facts["progress"], facts["seconds"]
             self.run.log(f"resumed step:{self.step} train_time:{1000 * self.clock.seconds:.0f}ms")
 
+    def facts(self) -> dict[str, Any]:
+        return {"identity": self.identity, "progress": self.progress, "seconds": self.clock.seconds}
+
     def save(self) -> None:
-        state = self.trainer.state()
-        facts = {"identity": self.identity, "progress": self.progress, "seconds": self.clock.seconds}
+        state, facts = self.trainer.state(), self.facts()
         self.run.world.lead(lambda: save_checkpoint(checkpoint_folder(self.cfg), self.step, state, facts))
 
     def due(self, every: int, step: int) -> bool:
@@ -900,10 +913,10 @@ class Loop(ABC):
                 self.queue_step()
                 self.step += 1
                 self.report(bar, leave=int(self.run.world.gpu))
-                seconds, signalled = self.run.world.max(self.clock.seconds, max(signals, default=0))
-                self.progress = max(self.step / self.cfg.iterations, seconds / budget)
+                self.agreed, signalled = self.run.world.max(self.clock.seconds, max(signals, default=0))
+                self.progress = max(self.step / self.cfg.iterations, self.agreed / budget)
                 signalled *= self.due(self.stride, self.step)
-                pausing = self.due(self.cfg.val_loss_every, self.step) or self.due(self.cfg.checkpoint_every, self.step)
+                pausing = self.due(self.cfg.val_loss_every, self.step) or self.wants_checkpoint()
                 if self.progress >= 1:
                     self.conclude()
                 if pausing or signalled or self.progress >= 1:
@@ -919,10 +932,11 @@ class Loop(ABC):
                     self.save()
                 if self.progress >= 1 or self.due(self.cfg.val_loss_every, self.step):
                     self.validate()
-                if not signalled and (self.progress >= 1 or self.due(self.cfg.checkpoint_every, self.step)):
+                if not signalled and (self.progress >= 1 or self.wants_checkpoint()):
                     self.save()
                 if signalled:
                     break
+            self.settle()
             signalled = int(self.run.world.max(max(signals, default=0))[0])
         if signalled:
             self.run.log(f"stopped and saved at step {self.step}: start RUN_ID={self.cfg.run_id} again to go on")
@@ -1122,6 +1136,23 @@ def choose_attention(world: World, log: Log, names: Sequence[str], error_of: Cal
 # <<< shared: attention
 
 
+# >>> shared: any length
+def compile_for_any_length(function: Callable, **options: Any) -> Callable:
+    """Of the [T, ...] arguments' sizes only T may vary without another compilation."""
+    compiled = torch.compile(function, options=options)
+
+    def call(*arguments: Any) -> Any:
+        for x in arguments:
+            if isinstance(x, Tensor) and x.ndim > 1:
+                torch._dynamo.maybe_mark_dynamic(x, 0)
+        return compiled(*arguments)
+
+    return call
+
+
+# <<< shared: any length
+
+
 # >>> shared: flat gradients
 def flat_gradients(weights: Sequence[Tensor], spare: int = 0) -> Tensor:
     """Gives the tensors gradients in one buffer, which one collective can sum. `spare` numbers follow them."""
@@ -1145,7 +1176,7 @@ class ShardedStack:
 
     def __init__(self, world: World, weights: nn.Parameter) -> None:
         self.world, self.weights, self.each = world, weights, -(-len(weights) // world.size)
-        self.all_grads = weights.new_zeros(self.each * world.size, *weights.shape[1:])
+        self.all_grads = weights.new_zeros(self.each * world.size, *weights.shape[1:], dtype=weights.grad_dtype)
         self.grads = self.all_grads[: self.each].to(world.dtype, copy=True) if world.linked else self.all_grads
         self.final_pass = False
         self.transfer: dist.Work | None = None
@@ -1154,8 +1185,12 @@ class ShardedStack:
         weakref.finalize(self, weights.register_post_accumulate_grad_hook(lambda _: this.scatter()).remove)
 
     def scatter(self) -> None:
-        """Starts the sum over ranks, in the activations' precision, once the step's last pass has this gradient."""
-        if self.final_pass and self.world.linked:
+        if self.final_pass:
+            self.send()
+
+    def send(self) -> None:
+        """Starts the sum over ranks, in the activations' precision. The step's last pass must have this gradient."""
+        if self.world.linked:
             self.transfer = reduce_scatter(self.grads, self.all_grads.to(self.grads.dtype), async_op=True)
 
     def gather(self, mine: Tensor) -> Tensor:
@@ -1323,9 +1358,6 @@ def matmul(
 
 
 # >>> shared: row kernels
-EPSILON = tl.constexpr(2.0**-23)  # of every RMS norm
-
-
 def use_kernels(cfg: Launch, world: World, log: Log) -> bool:
     fused = cfg.compile and world.gpu and torch.cuda.get_device_capability() >= (9, 0)
     reason = "the kernels need a Hopper GPU" if cfg.compile else "COMPILE=0"
@@ -1526,6 +1558,10 @@ def product(a: Operand, b: Operand, dtype: torch.dtype, fast: bool = False) -> T
     return torch._scaled_mm(a.rows, b.rows.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=fast)
 
 
+# <<< shared: fp8 operands
+
+
+# >>> shared: wide product
 def wide_product(a: Operand, b: Operand, scale: Scale | None, *epilogue: Any) -> Operand:
     """a @ b.T as the next matmuls' operand. The other arguments are those of `matmul`."""
     out = empty_operand(a.rows, len(b.rows), scale)
@@ -1533,7 +1569,7 @@ def wide_product(a: Operand, b: Operand, scale: Scale | None, *epilogue: Any) ->
     return out
 
 
-# <<< shared: fp8 operands
+# <<< shared: wide product
 
 
 # >>> shared: fp8 mlp
@@ -1665,7 +1701,7 @@ def with_stand_ins(tensors: Sequence[Tensor | None], stand_in: Tensor) -> tuple[
 # <<< shared: streams
 
 
-# >>> shared: blends and norm
+# >>> shared: blends
 Blend = dict[Stream, Tensor]  # a sum that is not yet computed: each stream times its weight
 
 
@@ -1677,12 +1713,16 @@ def blend(*terms: tuple[Blend, Tensor]) -> Blend:
     return result
 
 
+# <<< shared: blends
+
+
+# >>> shared: norm
 def norm_twin(x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
     return x, (gain * rms_norm(x)).to(x.dtype)
 
 
 class Norm(torch.autograd.Function):
-    """Keeps only its result, so the caller may go on to add to x in place."""
+    """Hands x back. It keeps only its result, so the caller may go on to add to x in place."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: float) -> tuple[Tensor, Tensor]:
@@ -1697,7 +1737,7 @@ class Norm(torch.autograd.Function):
         return before_norm(plain_operand(n), scales, d_n, d_later, ctx.gain), None
 
 
-# <<< shared: blends and norm
+# <<< shared: norm
 
 
 # >>> shared: fused heads
@@ -1733,19 +1773,6 @@ def before_attention(qkv: Tensor, gains: Tensor, turns: Tensor) -> tuple[Tensor,
     # The libraries are faster on repeated keys and values than on grouped ones.
     k, v = (x.to(qkv.dtype).repeat_interleave(heads // kv_heads, 1) for x in (k, qkv[:, heads + kv_heads :]))
     return (q * gains[:, None]).to(qkv.dtype), k, v
-
-
-def compile_for_any_length(function: Callable, **options: Any) -> Callable:
-    """Of the [T, ...] arguments' sizes only T may vary without another compilation."""
-    compiled = torch.compile(function, options=options)
-
-    def call(*arguments: Any) -> Any:
-        for x in arguments:
-            if isinstance(x, Tensor) and x.ndim > 1:
-                torch._dynamo.maybe_mark_dynamic(x, 0)
-        return compiled(*arguments)
-
-    return call
 
 
 # The kernels do all of `before_attention` and the attention. They take SHAPE = (heads, kv_heads, size, turned). A query

@@ -56,6 +56,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 # ======================================================================================================================
 
 TRACK = "medium"
+EPSILON = tl.constexpr(2.0**-23)  # of every RMS norm
 
 
 # >>> shared: settings parser
@@ -459,6 +460,12 @@ class World:
             torch.cuda.synchronize()
         self.max(0)
 
+    def disconnect(self) -> None:
+        if self.linked:
+            self.synchronize()
+            dist.destroy_process_group()
+        self.linked = False
+
 
 def launch(main: Callable[[World], None]) -> None:
     """Runs `main` on this rank. A UserError, which all ranks must raise alike, becomes one message."""
@@ -475,9 +482,7 @@ def launch(main: Callable[[World], None]) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    if world.linked:
-        world.synchronize()
-        dist.destroy_process_group()
+    world.disconnect()
 
 
 # <<< shared: process group
@@ -566,9 +571,9 @@ class Metrics:
                 with replacing(path) as temporary:
                     temporary.write_text("".join(kept))
 
-    def add(self, step: int, **values: float) -> None:
+    def add(self, step: int, **values: Any) -> None:
         if self.path:
-            finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+            finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in values.items()}
             with self.path.open("a") as file:
                 print(json.dumps({"step": step} | finite), file=file)
 
@@ -743,7 +748,7 @@ class Loop(ABC):
         self.identity = {spec.name: getattr(self.cfg, spec.name) for spec in fields(Recipe)}
         self.identity["data_path"] = f"data with checksum {fingerprint:08x}"
         self.step, self.progress, self.skipped, self.clock = 0, 0.0, 0, Clock(world)
-        self.reported = 0.0  # the clock at the last report
+        self.reported = self.agreed = 0.0  # the clock at the last report, and as all ranks read it after the last step
         self.queued: deque[Queued] = deque()
         self.resume()
         about = {"format_version": RUN_VERSION, "track": TRACK, "settings": asdict(self.cfg)}
@@ -765,6 +770,12 @@ class Loop(ABC):
     def conclude(self) -> None:  # noqa: B027
         """Work that follows the last step, still on the clock."""
 
+    def settle(self) -> None:  # noqa: B027
+        """Waits for files that are still being written."""
+
+    def wants_checkpoint(self) -> bool:
+        return self.due(self.cfg.checkpoint_every, self.step)
+
     def resume(self) -> None:
         world = self.run.world
         with world.together():
@@ -776,9 +787,11 @@ class Loop(ABC):
             self.step, self.progress, self.clock.counted = facts["step"], facts["progress"], facts["seconds"]
             self.run.log(f"resumed step:{self.step} train_time:{1000 * self.clock.seconds:.0f}ms")
 
+    def facts(self) -> dict[str, Any]:
+        return {"identity": self.identity, "progress": self.progress, "seconds": self.clock.seconds}
+
     def save(self) -> None:
-        state = self.trainer.state()
-        facts = {"identity": self.identity, "progress": self.progress, "seconds": self.clock.seconds}
+        state, facts = self.trainer.state(), self.facts()
         self.run.world.lead(lambda: save_checkpoint(checkpoint_folder(self.cfg), self.step, state, facts))
 
     def due(self, every: int, step: int) -> bool:
@@ -816,10 +829,10 @@ class Loop(ABC):
                 self.queue_step()
                 self.step += 1
                 self.report(bar, leave=int(self.run.world.gpu))
-                seconds, signalled = self.run.world.max(self.clock.seconds, max(signals, default=0))
-                self.progress = max(self.step / self.cfg.iterations, seconds / budget)
+                self.agreed, signalled = self.run.world.max(self.clock.seconds, max(signals, default=0))
+                self.progress = max(self.step / self.cfg.iterations, self.agreed / budget)
                 signalled *= self.due(self.stride, self.step)
-                pausing = self.due(self.cfg.val_loss_every, self.step) or self.due(self.cfg.checkpoint_every, self.step)
+                pausing = self.due(self.cfg.val_loss_every, self.step) or self.wants_checkpoint()
                 if self.progress >= 1:
                     self.conclude()
                 if pausing or signalled or self.progress >= 1:
@@ -835,10 +848,11 @@ class Loop(ABC):
                     self.save()
                 if self.progress >= 1 or self.due(self.cfg.val_loss_every, self.step):
                     self.validate()
-                if not signalled and (self.progress >= 1 or self.due(self.cfg.checkpoint_every, self.step)):
+                if not signalled and (self.progress >= 1 or self.wants_checkpoint()):
                     self.save()
                 if signalled:
                     break
+            self.settle()
             signalled = int(self.run.world.max(max(signals, default=0))[0])
         if signalled:
             self.run.log(f"stopped and saved at step {self.step}: start RUN_ID={self.cfg.run_id} again to go on")
@@ -974,6 +988,21 @@ def choose_attention(world: World, log: Log, names: Sequence[str], error_of: Cal
 # <<< shared: attention
 
 
+# >>> shared: attention check
+def attention_error(attend: Attend, size: int, world: World) -> float:
+    """The distance from the twin on random segments, with a window."""
+    generator = torch.Generator(world.device).manual_seed(0)
+    q, k, v, d_y = torch.randn(4, 160, 4, size, generator=generator, device=world.device, dtype=world.dtype)
+    bounds = torch.tensor([0, 100, 101, 160], dtype=torch.int32, device=world.device)
+    options: dict[str, Any] = {"window": 7, "scale": 0.13}
+    segments = Segments([100, 1, 59], bounds)
+    candidate, twin = (lambda q, k, v, f=f: f(q, k, v, segments, **options) for f in (attend, attend_sdpa))
+    return distance_from_twin(candidate, twin, [x.clone() for x in (q, k, v)], d_y)
+
+
+# <<< shared: attention check
+
+
 # >>> shared: flat gradients
 def flat_gradients(weights: Sequence[Tensor], spare: int = 0) -> Tensor:
     """Gives the tensors gradients in one buffer, which one collective can sum. `spare` numbers follow them."""
@@ -997,7 +1026,7 @@ class ShardedStack:
 
     def __init__(self, world: World, weights: nn.Parameter) -> None:
         self.world, self.weights, self.each = world, weights, -(-len(weights) // world.size)
-        self.all_grads = weights.new_zeros(self.each * world.size, *weights.shape[1:])
+        self.all_grads = weights.new_zeros(self.each * world.size, *weights.shape[1:], dtype=weights.grad_dtype)
         self.grads = self.all_grads[: self.each].to(world.dtype, copy=True) if world.linked else self.all_grads
         self.final_pass = False
         self.transfer: dist.Work | None = None
@@ -1006,8 +1035,12 @@ class ShardedStack:
         weakref.finalize(self, weights.register_post_accumulate_grad_hook(lambda _: this.scatter()).remove)
 
     def scatter(self) -> None:
-        """Starts the sum over ranks, in the activations' precision, once the step's last pass has this gradient."""
-        if self.final_pass and self.world.linked:
+        if self.final_pass:
+            self.send()
+
+    def send(self) -> None:
+        """Starts the sum over ranks, in the activations' precision. The step's last pass must have this gradient."""
+        if self.world.linked:
             self.transfer = reduce_scatter(self.grads, self.all_grads.to(self.grads.dtype), async_op=True)
 
     def gather(self, mine: Tensor) -> Tensor:
@@ -1050,6 +1083,40 @@ def orthogonalise(
 
 
 # <<< shared: orthogonalisation
+
+
+# >>> shared: symmetric product
+@triton.jit
+def gram_kernel(
+    x: tl.tensor, out: tl.tensor, own: tl.tensor, times: tl.tensor, ROW_STRIDE: tl.constexpr,
+    DEPTH_STRIDE: tl.constexpr, M: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Computes the tiles on and above the diagonal, and mirrors them."""
+    if tl.program_id(0) > tl.program_id(1):
+        return
+    x, out = x + tl.program_id(2).to(tl.int64) * M * K, out + tl.program_id(2).to(tl.int64) * M * M
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    total, live = tl.zeros((TILE, TILE), tl.float32), (row < M) & (column < M)
+    for first in range(0, K, 64):
+        k = first + tl.arange(0, 64)
+        left = tl.load(x + row * ROW_STRIDE + k[None, :] * DEPTH_STRIDE, (row < M) & (k[None, :] < K), 0.0)
+        right = tl.load(x + column * ROW_STRIDE + k[:, None] * DEPTH_STRIDE, (column < M) & (k[:, None] < K), 0.0)
+        total = tl.dot(left, right, total)
+    if own is not None:
+        total = times * total + own * tl.load(x + row * M + column, live)
+    tl.store(out + row * M + column, total, live)
+    tl.store(out + column * M + row, total, live & (tl.program_id(0) < tl.program_id(1)))
+
+
+def gram(x: Tensor, own: float = 0, times: float = 1) -> Tensor:
+    (count, rows, depth), x = x.shape, x if x.mT.is_contiguous() else x.contiguous()
+    out, tiles = x.new_empty(count, rows, rows), triton.cdiv(rows, 128)
+    gram_kernel[tiles, tiles, count](x, out, own or None, float(times), *x.stride()[1:], rows, depth, 128)
+    return out
+
+
+# <<< shared: symmetric product
 
 
 # >>> shared: polar express
@@ -1175,9 +1242,6 @@ def matmul(
 
 
 # >>> shared: row kernels
-EPSILON = tl.constexpr(2.0**-23)  # of every RMS norm
-
-
 def use_kernels(cfg: Launch, world: World, log: Log) -> bool:
     fused = cfg.compile and world.gpu and torch.cuda.get_device_capability() >= (9, 0)
     reason = "the kernels need a Hopper GPU" if cfg.compile else "COMPILE=0"
@@ -1378,6 +1442,10 @@ def product(a: Operand, b: Operand, dtype: torch.dtype, fast: bool = False) -> T
     return torch._scaled_mm(a.rows, b.rows.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=fast)
 
 
+# <<< shared: fp8 operands
+
+
+# >>> shared: wide product
 def wide_product(a: Operand, b: Operand, scale: Scale | None, *epilogue: Any) -> Operand:
     """a @ b.T as the next matmuls' operand. The other arguments are those of `matmul`."""
     out = empty_operand(a.rows, len(b.rows), scale)
@@ -1385,7 +1453,7 @@ def wide_product(a: Operand, b: Operand, scale: Scale | None, *epilogue: Any) ->
     return out
 
 
-# <<< shared: fp8 operands
+# <<< shared: wide product
 
 
 # >>> shared: fp8 mlp
@@ -1474,6 +1542,26 @@ class Replay(torch.autograd.Function):
 
 
 # <<< shared: recording
+
+
+# >>> shared: fp8 head
+class Fp8Head:
+    """As Head, for inputs with an RMS of 1, and logits whose gradient is at most `largest`."""
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype, row_losses: Callable, largest: float) -> None:
+        (self.table,), self.row_losses = weights_to_fp8(weight[None]), row_losses
+        self.normed = bounded_scale(weight.shape[1] ** 0.5, weight)
+        self.d_logits = bounded_scale(largest, weight, E5M2)
+
+    def __call__(self, x: Tensor, targets: Tensor, d_x: Tensor, d_weight: Tensor) -> Tensor:
+        n, d_logits = to_fp8(x, self.normed), empty_operand(x, len(d_weight), self.d_logits)
+        losses, _ = self.row_losses(product(n, self.table, x.dtype, fast=True), targets, out=d_logits)
+        d_x.copy_(product(d_logits, self.table.T, x.dtype))
+        d_weight += product(d_logits.T, n.T, torch.float32)
+        return losses
+
+
+# <<< shared: fp8 head
 
 
 # >>> shared: embedding
@@ -1956,53 +2044,7 @@ def row_losses(logits: Tensor, targets: Tensor, later: tuple[float, float], out:
     return losses, logits
 
 
-class Fp8Head:
-    """As Head, for inputs with an RMS of 1."""
-
-    def __init__(self, weight: Tensor, dtype: torch.dtype, row_losses: Callable) -> None:
-        (self.table,), self.row_losses = weights_to_fp8(weight[None]), row_losses
-        self.normed = bounded_scale(weight.shape[1] ** 0.5, weight)
-        self.d_logits = bounded_scale(LARGEST_LOGIT_GRADIENT, weight, E5M2)
-
-    def __call__(self, x: Tensor, targets: Tensor, d_x: Tensor, d_weight: Tensor) -> Tensor:
-        n, d_logits = to_fp8(x, self.normed), empty_operand(x, len(d_weight), self.d_logits)
-        losses, _ = self.row_losses(product(n, self.table, x.dtype, fast=True), targets, out=d_logits)
-        d_x.copy_(product(d_logits, self.table.T, x.dtype))
-        d_weight += product(d_logits.T, n.T, torch.float32)
-        return losses
-
-
-# ---- Optimizers: a product that is known to be symmetric, and Adam with cautious decay
-
-
-@triton.jit
-def gram_kernel(
-    x: tl.tensor, out: tl.tensor, own: tl.tensor, times: tl.tensor, ROW_STRIDE: tl.constexpr,
-    DEPTH_STRIDE: tl.constexpr, M: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Computes the tiles on and above the diagonal, and mirrors them."""
-    if tl.program_id(0) > tl.program_id(1):
-        return
-    x, out = x + tl.program_id(2).to(tl.int64) * M * K, out + tl.program_id(2).to(tl.int64) * M * M
-    row = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
-    column = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    total, live = tl.zeros((TILE, TILE), tl.float32), (row < M) & (column < M)
-    for first in range(0, K, 64):
-        k = first + tl.arange(0, 64)
-        left = tl.load(x + row * ROW_STRIDE + k[None, :] * DEPTH_STRIDE, (row < M) & (k[None, :] < K), 0.0)
-        right = tl.load(x + column * ROW_STRIDE + k[:, None] * DEPTH_STRIDE, (column < M) & (k[:, None] < K), 0.0)
-        total = tl.dot(left, right, total)
-    if own is not None:
-        total = times * total + own * tl.load(x + row * M + column, live)
-    tl.store(out + row * M + column, total, live)
-    tl.store(out + column * M + row, total, live & (tl.program_id(0) < tl.program_id(1)))
-
-
-def gram(x: Tensor, own: float = 0, times: float = 1) -> Tensor:
-    (count, rows, depth), x = x.shape, x if x.mT.is_contiguous() else x.contiguous()
-    out, tiles = x.new_empty(count, rows, rows), triton.cdiv(rows, 128)
-    gram_kernel[tiles, tiles, count](x, out, own or None, float(times), *x.stride()[1:], rows, depth, 128)
-    return out
+# ---- Adam with cautious decay
 
 
 ADAM_EPSILON = tl.constexpr(1e-8)
@@ -2056,21 +2098,10 @@ class Ops(NamedTuple):
 FUSED = Ops(Embed.apply, Mix.apply, Spread.apply, BeforeAttention.apply, Mlp.apply, row_losses, gram, adam)
 
 
-def attention_error(attend: Attend, cfg: Settings, world: World) -> float:
-    """The distance from the twin on random segments, with a window."""
-    generator, size = torch.Generator(world.device).manual_seed(0), cfg.model_dim // cfg.num_heads
-    q, k, v, d_y = torch.randn(4, 160, cfg.num_heads, size, generator=generator, device=world.device, dtype=world.dtype)
-    bounds = torch.tensor([0, 100, 101, 160], dtype=torch.int32, device=world.device)
-    options: dict[str, Any] = {"window": 7, "scale": 0.13}
-    segments = Segments([100, 1, 59], bounds)
-    candidate, twin = (lambda q, k, v, f=f: f(q, k, v, segments, **options) for f in (attend, attend_sdpa))
-    return distance_from_twin(candidate, twin, [x.clone() for x in (q, k, v)], d_y)
-
-
 def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
-    ops = FUSED if use_kernels(cfg, world, log) else Ops()
+    ops, size = FUSED if use_kernels(cfg, world, log) else Ops(), cfg.model_dim // cfg.num_heads
     names = ["flash3", "torch"] * world.gpu + ["sdpa"] if cfg.attention == "auto" else [cfg.attention]
-    name = choose_attention(world, log, names, lambda name: attention_error(library_attention(name), cfg, world))
+    name = choose_attention(world, log, names, lambda name: attention_error(library_attention(name), size, world))
     parts = ["head"] * cfg.fp8 + ["blocks"] * (cfg.fp8 and cfg.fp8_blocks)
     log(f"fp8:{','.join(parts) or 'off'}" if ops is FUSED else "fp8:off (it needs the kernels)")
     return ops._replace(attend=library_attention(name))
@@ -2291,7 +2322,8 @@ class Model(nn.Module):
         self, hidden: Tensor, head: Tensor, targets: Tensor, later: tuple[float, float] = (0.0, 0.0), fp8: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The whole weighted sum, and each next token's loss."""
-        make_head = partial(Fp8Head if fp8 else Head, row_losses=partial(self.ops.row_losses, later=later))
+        kind = partial(Fp8Head, largest=LARGEST_LOGIT_GRADIENT) if fp8 else Head
+        make_head = partial(kind, row_losses=partial(self.ops.row_losses, later=later))
         total, each = ChunkedHead.apply(hidden, head, targets, make_head)
         return total, each[:, 0]
 

@@ -121,7 +121,10 @@ def test_the_head_in_fp8(count, width, size):
         return medium.ChunkedHead.apply(hidden, weight, targets, make_head)[0]
 
     inputs = medium.rms_norm(random(count, width)).to(DTYPE), random(size, width, scale=3 * width**-0.5)
-    fused, twin = partial(loss, medium.Fp8Head, FUSED.row_losses), partial(loss, medium.Head, TWINS.row_losses)
+    fused, twin = (
+        partial(loss, partial(medium.Fp8Head, largest=medium.LARGEST_LOGIT_GRADIENT), FUSED.row_losses),
+        partial(loss, medium.Head, TWINS.row_losses),
+    )
     compare(fused, twin, inputs, CLOSE_FP8)
 
 
@@ -153,7 +156,7 @@ def test_adam(count, finite):
 def test_library_attention_with_a_window(name):
     if name == "flash3" and not find_spec("flash_attn_interface"):
         pytest.skip("needs FlashAttention 3")
-    assert medium.attention_error(medium.library_attention(name), medium.Settings(), medium.World()) < CLOSE
+    assert medium.attention_error(medium.library_attention(name), 128, medium.World()) < CLOSE
 
 
 SMALL = replace(medium.Settings(**medium.TINY), vocab_size=100, model_dim=32, mixer_dim=8, window_block=1)

@@ -4,6 +4,7 @@ python tools/bench.py golf                     cold start, pass, step, tokens/s,
 python tools/bench.py golf --warm --kernels    with the usual compile caches, and a table of the pass's kernels
 python tools/bench.py medium                   the same, for each stage of its schedule
 python tools/bench.py binary                   the same, and the rate of sliding evaluation
+python tools/bench.py moe                      the same, a checkpoint's stall, and the expert layer beside grouped_mm
 ATTENTION=flash3 python tools/bench.py golf    the script's settings apply, as variables or flags; so does torchrun
 """
 
@@ -172,7 +173,60 @@ def bench_binary(bench: Bench, cfg: Any) -> Callable[[], None]:
     return one_pass
 
 
-TRACKS = {"golf": bench_golf, "medium": bench_medium, "binary": bench_binary}
+def bench_moe(bench: Bench, cfg: Any) -> Callable[[], None]:
+    """Returns the pass that it timed."""
+    moe, world, cfg = bench.script, bench.world, replace(cfg, vocab_size=cfg.vocab_size or 50304)
+    run = moe.Run(cfg, world, bench.say, moe.choose_ops(cfg, world, bench.say), cfg.micro_batch_tokens or 4096)
+    rows = moe.ShardRows([synthetic_tokens(4 * cfg.batch_rows * cfg.max_len + 1, cfg.vocab_size)], Path(), cfg.max_len)
+    moe.warm_up(trainer := moe.Trainer(run, rows))
+    bench.started()
+    steps, moment = count(), moe.schedule(cfg, 0, 0)._replace(noise=0)
+    first = run.passes(len(world.share(range(cfg.batch_rows))), cfg.max_len)[0]
+    batch = moe.pack(rows.read(range(first.stop), cfg.vocab_size), cfg.max_len, world.device)
+    one_pass, tokens = partial(trainer.accumulate, batch, None, len(batch.inputs), False), cfg.batch_rows * cfg.max_len
+    step, flops = bench.time(lambda: trainer.step(next(steps), moment)), moe.flops_per_token(cfg, cfg.max_len)
+    bench.report(f"passes of {len(batch.inputs)}", bench.time(one_pass), step, tokens, tokens * flops)
+    bench.say(f"copy for a checkpoint: {bench.time(partial(trainer.state, trainer.state())):.2f} s")
+    bench_experts(bench, trainer.model, len(batch.inputs))
+    return one_pass
+
+
+def grouped_experts(x: Any, n: Any, routing: Any, weights: Any, grads: Any, tiers: Any) -> Any:
+    """The expert layer from PyTorch's grouped matmul, to compare with."""
+    import torch
+
+    widths = [tier.top_k for tier in tiers]
+    loads = routing.chosen.sum(0).split([tier.experts for tier in tiers])
+    parts = routing.experts.split(widths, 1), routing.gates.split(widths, 1), loads, weights
+    for experts, gates, load, (up, down) in zip(*parts, strict=True):
+        order, ends = experts.flatten().argsort(), load.cumsum(0).int()
+        gate, unit = torch._grouped_mm(n[order // experts.shape[1]], up.mT, ends).unflatten(1, (-1, 2)).unbind(2)
+        hidden = torch.nn.functional.silu(gate) * unit * gates.flatten()[order, None].to(n.dtype)
+        x = x + torch._grouped_mm(hidden, down, ends)[order.argsort()].view(*experts.shape, -1).sum(1)
+    return x
+
+
+def bench_experts(bench: Bench, model: Any, tokens: int) -> None:
+    """One layer, forward and backward, under a random routing."""
+    import torch
+
+    moe, tiers, device = bench.script, model.shape.tiers, bench.world.device
+    n = torch.randn(tokens, model.shape.d_model, device=device, dtype=model.dtype, requires_grad=True)
+    logits = torch.randn(tokens, model.w["routers"].shape[1], device=device)
+    routing, grads = moe.Routing(*moe.route(logits, model.boost, tiers)), model.by_layer(0, lambda x: x.grad)[0]
+    weights = [
+        moe.Matrices(*(x.clone().requires_grad_() for x in pair)) for pair in model.by_layer(0, lambda x: x.data)[0]
+    ]
+    plain = torch.compile(grouped_experts) if bench.world.gpu else grouped_experts
+
+    def both_ways(layer: Callable) -> None:
+        layer(n, n, routing, weights, grads, tiers).backward(n.detach())
+
+    ours, theirs = (1000 * bench.time(partial(both_ways, layer)) for layer in (model.ops.experts, plain))
+    bench.say(f"expert layer: {ours:.2f} ms, against {theirs:.2f} ms with grouped_mm")
+
+
+TRACKS = {"golf": bench_golf, "medium": bench_medium, "binary": bench_binary, "moe": bench_moe}
 
 
 def measure(script: Any, options: argparse.Namespace, flags: list[str], world: Any) -> None:
@@ -198,7 +252,7 @@ def main() -> None:
         if not options.warm:
             os.environ.update(TRITON_CACHE_DIR=f"{empty}/triton", TORCHINDUCTOR_CACHE_DIR=f"{empty}/inductor")
         sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-        script = importlib.import_module(f"train_gpt_{options.track}")
+        script = importlib.import_module("train_moe" if options.track == "moe" else f"train_gpt_{options.track}")
         script.launch(partial(measure, script, options, flags))
 
 
