@@ -5,10 +5,11 @@ import shutil
 import pytest
 import torch
 
-pytest.register_assert_rewrite("runs", "golf_runs", "medium_runs", "binary_runs", "kernel_checks")
+pytest.register_assert_rewrite("runs", "golf_runs", "medium_runs", "binary_runs", "moe_runs", "kernel_checks")
 
 import binary_runs  # noqa: E402
 import medium_runs  # noqa: E402
+import moe_runs  # noqa: E402
 from golf_runs import Job  # noqa: E402
 from runs import write_data  # noqa: E402
 
@@ -81,3 +82,20 @@ def binary_job(job):
 def binary_finished(binary_job, binary_unbroken):
     shutil.copytree(binary_unbroken.home / "logs", binary_job.home / "logs")
     return binary_job
+
+
+@pytest.fixture(scope="session")
+def moe_unbroken(tmp_path_factory, golf_data):
+    """And on the MoE track."""
+    return moe_runs.Job(tmp_path_factory.mktemp("moe_unbroken"), golf_data).train()
+
+
+@pytest.fixture
+def moe_job(job):
+    return moe_runs.Job(job.home, job.data)
+
+
+@pytest.fixture
+def moe_finished(moe_job, moe_unbroken):
+    shutil.copytree(moe_unbroken.home / "logs", moe_job.home / "logs")
+    return moe_job
