@@ -2378,7 +2378,7 @@ class Trainer:
         decayed, betas = {name: x for name, x in others.items() if name not in norms}, (cfg.beta1, cfg.beta2)
         self.adams = AdamW(decayed, betas, 1e-8, cfg.weight_decay), AdamW(norms, betas, 1e-8, 0.0)
         self.flat = flat_gradients(list(others.values()), spare=2)  # the spares sum the two losses
-        self.recent = self.flat.new_full((RECENT_STEPS,), math.nan)  # losses
+        self.recent = self.flat.new_full((RECENT_STEPS,), -1)  # losses, or -1 for one that was not finite
         self.routed = self.flat.new_zeros(cfg.n_layers, len(TIER_NAMES) + len(costs))  # shares and loads, on this rank
         self.checks: list[tuple[str, Tensor]] = []
 
@@ -2398,7 +2398,7 @@ class Trainer:
             noise = self.noise(step, places[part], moment.noise)
             self.accumulate(pack(rows[part], length, run.world.device), noise, targets, final=part.stop == len(rows))
         figures = self.update(moment)
-        self.recent[step % RECENT_STEPS] = figures[0].nan_to_num(math.nan, math.nan)
+        self.recent[step % RECENT_STEPS] = figures[0].nan_to_num(-1, -1)
         if cfg.debug_nan:
             self.name_the_fault(step, figures)
         flops = len(rows) * length * flops_per_token(cfg, length)
@@ -2657,7 +2657,7 @@ class Backup:
 
     def upload(self, large: bool) -> None:
         """One commit, in which a checkpoint replaces the run's earlier one."""
-        (commit, before), checkpoint = self.remote(), self.local_checkpoint()
+        before, checkpoint = self.remote()[1], self.local_checkpoint()
         if newest_step(before) > newest_step(checkpoint):
             raise UserError("it holds a later checkpoint of this RUN_ID")
         texts = ["log.txt", "settings.json", *(path.name for path in self.folder.glob("*.jsonl"))]
@@ -2670,7 +2670,7 @@ class Backup:
             stale = [name for name in before if 0 <= newest_step([name]) < newest_step(contents)]
             changes: list = [huggingface_hub.CommitOperationDelete(self.prefix + name) for name in stale]
             changes += [huggingface_hub.CommitOperationAdd(self.prefix + name, x) for name, x in contents.items()]
-            self.api.create_commit(self.repo, changes, commit_message=f"Back up {self.prefix}", parent_commit=commit)
+            self.api.create_commit(self.repo, changes, commit_message=f"Back up {self.prefix}")
         if large and self.cfg.hub_squash:
             self.api.super_squash_history(self.repo)
 
@@ -2719,7 +2719,7 @@ def perplexity(loss: float) -> float:
 def recent_mean(recent: np.ndarray, step: int, count: int) -> float:
     """Of the finite losses of the last `count` steps."""
     losses = recent[np.arange(max(0, step - count), step) % len(recent)]
-    return float(losses[~np.isnan(losses)].mean()) if not np.isnan(losses).all() else math.nan
+    return float(losses[losses >= 0].mean()) if (losses >= 0).any() else math.nan
 
 
 class Reports:
