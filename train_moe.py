@@ -2491,23 +2491,32 @@ class Trainer:
             muon.adopt(muon.stack.gather(muon.weights.to(self.run.world.dtype)))
 
 
+def trial_pass(trainer: Trainer, rows: int, final: bool = False) -> None:
+    length, run = trainer.rows.length, trainer.run
+    batch = pack(
+        [np.random.default_rng(0).integers(run.cfg.vocab_size, size=length + 1)] * rows, length, run.world.device
+    )
+    trainer.accumulate(batch, trainer.noise(0, range(rows), 1.0), rows * length, final)
+
+
+def fitting_tokens(trainer: Trainer) -> int:
+    """From the peak memory of passes over one row and over two."""
+    peaks = []
+    for rows in (1, 1, 2):  # the first compiles
+        torch.cuda.reset_peak_memory_stats()
+        trial_pass(trainer, rows)
+        peaks.append(torch.cuda.max_memory_allocated())
+    room = MEMORY_SHARE * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()) - peaks[1]
+    rows = min(trainer.run.world.gather(1 + int(max(room, 0) / max(peaks[2] - peaks[1], 1))))
+    return min(rows * trainer.rows.length, MOST_PASS_TOKENS)
+
+
 def warm_up(trainer: Trainer) -> None:
-    """Compiles all that runs on the clock, and measures how many rows fit in a pass. It changes no state."""
-    run, cfg, length, routed = trainer.run, trainer.run.cfg, trainer.rows.length, trainer.routed.clone()
-    tokens, peaks = np.random.default_rng(0).integers(cfg.vocab_size, size=length + 1), []
-    for rows in (1, 2):
-        if run.world.gpu:
-            torch.cuda.reset_peak_memory_stats()
-        noise = trainer.noise(0, range(rows), 1.0) if rows == 1 else None
-        trainer.accumulate(pack([tokens] * rows, length, run.world.device), noise, rows * length, final=rows == 2)
-        peaks.append(torch.cuda.max_memory_allocated() if run.world.gpu else 0)
-        if 2 * length > (cfg.micro_batch_tokens or math.inf):
-            trainer.send(trainer.muons)
-            break
+    """Compiles all that runs on the clock, and chooses the size of a pass. It changes no state."""
+    run, cfg, routed = trainer.run, trainer.run.cfg, trainer.routed.clone()
     if run.world.gpu and not cfg.micro_batch_tokens:
-        room = MEMORY_SHARE * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()) - peaks[0]
-        fitting = min(run.world.gather(1 + int(room / (peaks[1] - peaks[0]))))
-        run.micro_tokens = max(length, min(fitting * length, MOST_PASS_TOKENS))
+        run.micro_tokens = fitting_tokens(trainer)
+    trial_pass(trainer, 1, final=True)
     trainer.flat[-1:] = math.nan  # so that the update is skipped
     trainer.update(schedule(cfg, 0, 0))
     trainer.routed.copy_(routed)
