@@ -60,7 +60,7 @@ def new_trainer(world=None, **changes):
 def scrambled_trainer(world=None, **changes):
     """With weights so large that every path matters, and no norm's scale at 1. A tensor's name is its seed."""
     trainer = new_trainer(world, **changes)
-    state = trainer.state()
+    state = dict(trainer.pieces())
     for name, x in trainer.model.w.items():
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         state[f"weights.{name}"] = name.endswith("norm") + 0.2 * torch.randn(x.shape, generator=generator)
@@ -98,19 +98,23 @@ def assert_close_by_size(actual, expected, tolerance=1e-4):
     """Each tensor is measured by its own size, since gradients and optimizer states differ by orders of magnitude."""
     assert actual.keys() == expected.keys()
     for name, x in expected.items():
-        options = {"rtol": 0, "atol": tolerance * x.nan_to_num(0).abs().max().item(), "equal_nan": True}
-        torch.testing.assert_close(actual[name], x, **options, msg=partial("{}: {}".format, name))
-
-
-def assert_same_state(actual, expected):
-    """To the bit. NaN marks the steps that have no loss."""
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        allowed = tolerance * x.abs().max().item()
+        torch.testing.assert_close(actual[name], x, rtol=0, atol=allowed, msg=partial("{}: {}".format, name))
 
 
 def assert_same_run(job, expected):
-    assert_same_state(job.state(), expected.state())
+    assert_identical(job.state(), expected.state())
     for name in ("train_loss", "grad_norm", "lr_scale", "val_loss"):
         assert job.metrics(name) == expected.metrics(name)
     assert timeless(job.records("train", "val", "final")) == timeless(expected.records("train", "val", "final"))
     for name in (moe.MODEL_FILE, moe.BEST_FILE):
         assert_identical(job.stored(name)[0], expected.stored(name)[0])
+
+
+@torch.no_grad()
+def named_gradients(trainer):
+    """Under the reference's names, and in its layout."""
+    holder = trainer.run.new_model()
+    for name, x in trainer.model.w.items():
+        holder.w[name].copy_(x.grad)
+    return moe.copy_weights(holder)

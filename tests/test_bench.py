@@ -6,6 +6,7 @@ import sys
 
 import bench
 import binary_runs
+import moe_runs
 import numpy as np
 import pytest
 from golf_runs import SMALL, as_variables, command, execute
@@ -62,3 +63,11 @@ def test_it_reports_the_binary_tracks_step_and_sliding_evaluation(tmp_path):
     ((ms, rate),) = re.findall(r"^rows of 32: pass [\d.]+ ms, step ([\d.]+) ms, ([\d,]+) tokens/s", printed, re.M)
     assert 256_000 / int(rate.replace(",", "")) == pytest.approx(float(ms), rel=0.01, abs=0.06)  # as they are rounded
     assert re.search(r"^sliding evaluation: [\d,]+ windows/s$", printed, re.M) and os.listdir(tmp_path) == []
+
+
+def test_it_reports_the_moe_tracks_step_checkpoint_and_expert_layer(tmp_path):
+    line = [sys.executable, bench.__file__, "moe", "--seconds=0.01", "--micro-batch-tokens=64"]
+    printed = execute(line, tmp_path, as_variables(moe_runs.SMALL | {"vocab_size": 32})).succeeded().stdout
+    ((ms, rate),) = re.findall(r"^passes of 48: pass [\d.]+ ms, step ([\d.]+) ms, ([\d,]+) tokens/s", printed, re.M)
+    assert 176_000 / int(rate.replace(",", "")) == pytest.approx(float(ms), rel=0.01, abs=0.06)  # as they are rounded
+    assert "copy for a checkpoint: " in printed and "ms with grouped_mm" in printed and os.listdir(tmp_path) == []

@@ -71,6 +71,16 @@ def test_the_binary_track_ends_with_a_score_the_size_and_a_sample(project, tmp_p
     assert f"budget:{size}/16000000" in printed and "\nReturn the" in printed
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.prefix == sys.base_prefix, reason="it borrows the virtual environment that pytest runs in")
+def test_the_moe_track_ends_with_a_score_and_a_sample(project, tmp_path):
+    borrow_environment(project)
+    printed = execute([project / "run.sh", "moe"], tmp_path, {"PIP_NO_INDEX": "1"}).succeeded().stdout
+    (path,) = project.glob("logs/demo_moe_*/result.json")
+    loss = json.loads(path.read_text())["val_loss"]
+    assert loss < math.log(1024) - 1.5 and f"val_loss:{loss:.8f}" in printed and "\nReturn the" in printed
+
+
 def test_an_unknown_track_is_refused_before_anything_is_installed(project):
     assert "'tennis'" in execute([project / "run.sh", "tennis"], project).refusal()
     assert not (project / ".venv").exists()
