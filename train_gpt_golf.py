@@ -33,6 +33,7 @@ from dataclasses import Field, asdict, dataclass, field, fields, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import signature
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args
@@ -1082,9 +1083,9 @@ def attend_sdpa(
     """Causal attention on [T, heads, size]. A token sees itself and `window` tokens before it; -1 is all."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        length = q.shape[2]
+        length, grouped = q.shape[2], k.shape[1] < q.shape[1]
         band = q.new_ones(length, length, dtype=torch.bool).tril().triu(-window) if 0 <= window < length - 1 else None
-        return F.scaled_dot_product_attention(q, k, v, band, is_causal=band is None, scale=scale)
+        return F.scaled_dot_product_attention(q, k, v, band, is_causal=band is None, scale=scale, enable_gqa=grouped)
 
     parts = (x.transpose(0, 1)[None].split(segments.lengths, dim=2) for x in (q, k, v))
     return torch.cat(list(map(attend, *parts)), 2)[0].transpose(0, 1)
@@ -1100,8 +1101,10 @@ def library_attention(name: str) -> Attend:
     else:
         varlen = import_module("flash_attn_interface").flash_attn_varlen_func
 
+    grouped = {"enable_gqa": True} if "enable_gqa" in signature(varlen).parameters else {}  # newer releases ask for it
+
     def attend(q: Tensor, k: Tensor, v: Tensor, parts: Segments, window: int = -1, scale: float | None = None) -> Any:
-        options = {"scale": scale} if name == "torch" else {"softmax_scale": scale, "causal": True}
+        options = {"scale": scale, **grouped} if name == "torch" else {"softmax_scale": scale, "causal": True}
         longest = max(parts.lengths)
         return varlen(q, k, v, parts.bounds, parts.bounds, longest, longest, window_size=(window, 0), **options)
 
@@ -1139,7 +1142,7 @@ def choose_attention(world: World, log: Log, names: Sequence[str], error_of: Cal
 # >>> shared: any length
 def compile_for_any_length(function: Callable, **options: Any) -> Callable:
     """Of the [T, ...] arguments' sizes only T may vary without another compilation."""
-    compiled = torch.compile(function, options=options)
+    compiled = torch.compile(function, options=options | {"triton.mix_order_reduction": False})  # it guards on T
 
     def call(*arguments: Any) -> Any:
         for x in arguments:

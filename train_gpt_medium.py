@@ -34,6 +34,7 @@ from dataclasses import Field, asdict, dataclass, field, fields, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import signature
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -934,9 +935,9 @@ def attend_sdpa(
     """Causal attention on [T, heads, size]. A token sees itself and `window` tokens before it; -1 is all."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        length = q.shape[2]
+        length, grouped = q.shape[2], k.shape[1] < q.shape[1]
         band = q.new_ones(length, length, dtype=torch.bool).tril().triu(-window) if 0 <= window < length - 1 else None
-        return F.scaled_dot_product_attention(q, k, v, band, is_causal=band is None, scale=scale)
+        return F.scaled_dot_product_attention(q, k, v, band, is_causal=band is None, scale=scale, enable_gqa=grouped)
 
     parts = (x.transpose(0, 1)[None].split(segments.lengths, dim=2) for x in (q, k, v))
     return torch.cat(list(map(attend, *parts)), 2)[0].transpose(0, 1)
@@ -952,8 +953,10 @@ def library_attention(name: str) -> Attend:
     else:
         varlen = import_module("flash_attn_interface").flash_attn_varlen_func
 
+    grouped = {"enable_gqa": True} if "enable_gqa" in signature(varlen).parameters else {}  # newer releases ask for it
+
     def attend(q: Tensor, k: Tensor, v: Tensor, parts: Segments, window: int = -1, scale: float | None = None) -> Any:
-        options = {"scale": scale} if name == "torch" else {"softmax_scale": scale, "causal": True}
+        options = {"scale": scale, **grouped} if name == "torch" else {"softmax_scale": scale, "causal": True}
         longest = max(parts.lengths)
         return varlen(q, k, v, parts.bounds, parts.bounds, longest, longest, window_size=(window, 0), **options)
 
@@ -989,15 +992,15 @@ def choose_attention(world: World, log: Log, names: Sequence[str], error_of: Cal
 
 
 # >>> shared: attention check
-def attention_error(attend: Attend, size: int, world: World) -> float:
-    """The distance from the twin on random segments, with a window."""
+def attention_error(attend: Attend, size: int, world: World, kv_heads: int = 4) -> float:
+    """The distance from the twin on random segments of 4 heads, with a window."""
     generator = torch.Generator(world.device).manual_seed(0)
     q, k, v, d_y = torch.randn(4, 160, 4, size, generator=generator, device=world.device, dtype=world.dtype)
     bounds = torch.tensor([0, 100, 101, 160], dtype=torch.int32, device=world.device)
     options: dict[str, Any] = {"window": 7, "scale": 0.13}
     segments = Segments([100, 1, 59], bounds)
     candidate, twin = (lambda q, k, v, f=f: f(q, k, v, segments, **options) for f in (attend, attend_sdpa))
-    return distance_from_twin(candidate, twin, [x.clone() for x in (q, k, v)], d_y)
+    return distance_from_twin(candidate, twin, [x.clone() for x in (q, k[:, :kv_heads], v[:, :kv_heads])], d_y)
 
 
 # <<< shared: attention check

@@ -4,7 +4,7 @@
     RUN_ID=first torchrun --standalone --nproc_per_node=8 train_moe.py           train; again to resume
     RUN_ID=first HUB_REPO=me/cascade torchrun --standalone --nproc_per_node=8 train_moe.py    with a private backup
     RUN_ID=first MODE=eval python train_moe.py
-    RUN_ID=first MODE=sample PROMPT="The sea" python train_moe.py
+    RUN_ID=first MODE=sample TOKENIZER_PATH=tokenizer.json PROMPT="The sea" python train_moe.py
     PRESET=tiny DATA_PATH=data/demo/text python train_moe.py                     on a CPU
     python train_moe.py --help                                                   every setting
 
@@ -37,6 +37,7 @@ from dataclasses import Field, asdict, dataclass, field, fields, replace
 from functools import lru_cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import signature
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args
@@ -976,9 +977,9 @@ def attend_sdpa(
     """Causal attention on [T, heads, size]. A token sees itself and `window` tokens before it; -1 is all."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        length = q.shape[2]
+        length, grouped = q.shape[2], k.shape[1] < q.shape[1]
         band = q.new_ones(length, length, dtype=torch.bool).tril().triu(-window) if 0 <= window < length - 1 else None
-        return F.scaled_dot_product_attention(q, k, v, band, is_causal=band is None, scale=scale)
+        return F.scaled_dot_product_attention(q, k, v, band, is_causal=band is None, scale=scale, enable_gqa=grouped)
 
     parts = (x.transpose(0, 1)[None].split(segments.lengths, dim=2) for x in (q, k, v))
     return torch.cat(list(map(attend, *parts)), 2)[0].transpose(0, 1)
@@ -994,8 +995,10 @@ def library_attention(name: str) -> Attend:
     else:
         varlen = import_module("flash_attn_interface").flash_attn_varlen_func
 
+    grouped = {"enable_gqa": True} if "enable_gqa" in signature(varlen).parameters else {}  # newer releases ask for it
+
     def attend(q: Tensor, k: Tensor, v: Tensor, parts: Segments, window: int = -1, scale: float | None = None) -> Any:
-        options = {"scale": scale} if name == "torch" else {"softmax_scale": scale, "causal": True}
+        options = {"scale": scale, **grouped} if name == "torch" else {"softmax_scale": scale, "causal": True}
         longest = max(parts.lengths)
         return varlen(q, k, v, parts.bounds, parts.bounds, longest, longest, window_size=(window, 0), **options)
 
@@ -1031,15 +1034,15 @@ def choose_attention(world: World, log: Log, names: Sequence[str], error_of: Cal
 
 
 # >>> shared: attention check
-def attention_error(attend: Attend, size: int, world: World) -> float:
-    """The distance from the twin on random segments, with a window."""
+def attention_error(attend: Attend, size: int, world: World, kv_heads: int = 4) -> float:
+    """The distance from the twin on random segments of 4 heads, with a window."""
     generator = torch.Generator(world.device).manual_seed(0)
     q, k, v, d_y = torch.randn(4, 160, 4, size, generator=generator, device=world.device, dtype=world.dtype)
     bounds = torch.tensor([0, 100, 101, 160], dtype=torch.int32, device=world.device)
     options: dict[str, Any] = {"window": 7, "scale": 0.13}
     segments = Segments([100, 1, 59], bounds)
     candidate, twin = (lambda q, k, v, f=f: f(q, k, v, segments, **options) for f in (attend, attend_sdpa))
-    return distance_from_twin(candidate, twin, [x.clone() for x in (q, k, v)], d_y)
+    return distance_from_twin(candidate, twin, [x.clone() for x in (q, k[:, :kv_heads], v[:, :kv_heads])], d_y)
 
 
 # <<< shared: attention check
@@ -1048,7 +1051,7 @@ def attention_error(attend: Attend, size: int, world: World) -> float:
 # >>> shared: any length
 def compile_for_any_length(function: Callable, **options: Any) -> Callable:
     """Of the [T, ...] arguments' sizes only T may vary without another compilation."""
-    compiled = torch.compile(function, options=options)
+    compiled = torch.compile(function, options=options | {"triton.mix_order_reduction": False})  # it guards on T
 
     def call(*arguments: Any) -> Any:
         for x in arguments:
@@ -1959,7 +1962,6 @@ class Ops(NamedTuple):
     before_attention: Callable = before_attention
     route: Callable = route
     attend: Attend = attend_sdpa
-    grouped: bool = False  # whether `attend` takes fewer key heads than query heads
     fp8: bool = False  # in training steps
 
 
@@ -1970,9 +1972,9 @@ FUSED = Ops(Embed.apply, Norm.apply, Prepare.apply, experts, row_losses, gram, *
 def choose_ops(cfg: Settings, world: World, log: Log) -> Ops:
     ops, size = FUSED if use_kernels(cfg, world, log) else Ops(), cfg.d_model // cfg.n_heads
     names = ["flash3", "torch"] * world.gpu + ["sdpa"] if cfg.attention == "auto" else [cfg.attention]
-    name = choose_attention(world, log, names, lambda name: attention_error(library_attention(name), size, world))
+    name = choose_attention(world, log, names, lambda name: attention_error(library_attention(name), size, world, 2))
     log("fp8:off" if not cfg.fp8 else "fp8:head" if ops is FUSED else "fp8:off (it needs the kernels)")
-    ops = ops._replace(attend=library_attention(name), grouped=name == "flash3", fp8=cfg.fp8 and ops is FUSED)
+    ops = ops._replace(attend=library_attention(name), fp8=cfg.fp8 and ops is FUSED)
     if cfg.compile and world.gpu:
         compiled = compile_for_any_length
         return ops._replace(before_attention=compiled(before_attention), route=compiled(route))
@@ -2072,8 +2074,6 @@ class Model(nn.Module):
         heads = (n @ qkv.T).unflatten(1, (-1, turns.shape[1]))
         scales = [self.w[name][number].clone() for name in ("q_norm", "k_norm")]  # so all layers' look alike to compile
         q, k, v = self.ops.before_attention(heads, turns, *scales, shape.n_heads)
-        if not self.ops.grouped:
-            k, v = (x.repeat_interleave(shape.n_heads // shape.n_kv_heads, 1) for x in (k, v))
         y = self.ops.attend(q, k, v, batch.segments, -1 if number % 2 else shape.local_window_size - 1).flatten(1)
         in_place = self.ops.norm == FUSED.norm  # the twin needs x again
         return x.addmm_(y, o.T) if in_place else torch.addmm(x, y, o.T)
@@ -2160,7 +2160,7 @@ class Rows(ABC):
         rows = [self.row(index) for index in indices]
         if wrong := [int(id) for row in rows for id in (row.min(), row.max()) if not 0 <= id < vocab_size]:
             problem = f"{self.source} holds id {wrong[0]}, outside the vocabulary of {vocab_size}"
-            raise UserError(f"{problem}: mend the file, or set VOCAB_SIZE")
+            raise UserError(f"{problem}: mend the file, or start a run with a larger VOCAB_SIZE")
         return rows
 
 
@@ -2379,7 +2379,10 @@ class Trainer:
         self.adams = AdamW(decayed, betas, 1e-8, cfg.weight_decay), AdamW(norms, betas, 1e-8, 0.0)
         self.flat = flat_gradients(list(others.values()), spare=2)  # the spares sum the two losses
         self.recent = self.flat.new_full((RECENT_STEPS,), -1)  # losses, or -1 for one that was not finite
-        self.routed = self.flat.new_zeros(cfg.n_layers, len(TIER_NAMES) + len(costs))  # shares and loads, on this rank
+        self.routed = self.flat.new_zeros(
+            cfg.n_layers, len(TIER_NAMES) + len(costs)
+        )  # shares and loads since the last report
+        self.routing = torch.zeros_like(self.routed)  # the same of this step, on this rank
         self.checks: list[tuple[str, Tensor]] = []
 
     def position(self, step: int) -> tuple[int, int]:
@@ -2423,7 +2426,7 @@ class Trainer:
         if final:
             self.send(ATTENTION_STACKS)
         self.flat[-2:] += torch.stack([loss, aux]).detach()
-        self.routed += torch.cat([summary.shares.nan_to_num(0), summary.loads], 1)
+        self.routing += torch.cat([summary.shares.nan_to_num(0), summary.loads], 1)
 
     def send(self, names: Iterable[str]) -> None:
         for name in names:
@@ -2445,7 +2448,9 @@ class Trainer:
             adam.step(moment.adamw_lr, divisor, (~finite).float())
         for muon in muons:
             muon.adopt(gathers.pop(0))
+        self.routed += world.sum(self.routing)
         self.flat.zero_()
+        self.routing.zero_()
         return torch.stack([loss, norm])
 
     def name_the_fault(self, step: int, figures: Tensor) -> None:
@@ -2457,13 +2462,12 @@ class Trainer:
 
     def replicated(self) -> dict[str, Tensor]:
         state = {f"weights.{name}": x.detach() for name, x in self.others.items()} | {"recent": self.recent}
-        state["boost"] = self.model.boost
+        state |= {"boost": self.model.boost, "routed": self.routed}
         return state | {name: x for adam in self.adams for name, x in adam.state.items()}
 
     def pieces(self) -> Iterator[tuple[str, Tensor]]:
         """All that training changes, a tensor at a time, in a form that does not depend on the number of ranks."""
         yield from self.replicated().items()
-        yield "routed", self.run.world.sum(self.routed.clone())
         for name, muon in self.muons.items():
             for kind in ("weights", "momentum"):
                 whole = muon.stack.gather(getattr(muon, kind))
@@ -2484,7 +2488,6 @@ class Trainer:
     def load(self, state: Mapping[str, Tensor]) -> None:
         for name, x in self.replicated().items():
             x.copy_(saved_tensor(state, name, x.shape))
-        self.routed.copy_(state["routed"] * (self.run.world.rank == 0))
         for name, muon in self.muons.items():
             for kind in ("weights", "momentum"):
                 muon.stack.load(getattr(muon, kind), saved_tensor(state, f"{kind}.{name}", muon.stack.weights.shape))
@@ -2516,7 +2519,8 @@ def warm_up(trainer: Trainer) -> None:
     run, cfg, routed = trainer.run, trainer.run.cfg, trainer.routed.clone()
     if run.world.gpu and not cfg.micro_batch_tokens:
         run.micro_tokens = fitting_tokens(trainer)
-    trial_pass(trainer, 1, final=True)
+    largest = run.passes(len(run.world.share(range(cfg.batch_rows))), trainer.rows.length)[-1]
+    trial_pass(trainer, largest.stop - largest.start, final=True)
     trainer.flat[-1:] = math.nan  # so that the update is skipped
     trainer.update(schedule(cfg, 0, 0))
     trainer.routed.copy_(routed)
@@ -2586,12 +2590,14 @@ def load_weights(model: Model, stored: Mapping[str, Tensor], source: Path | str)
             raise UserError(f"{name} in {source} is not finite: take an earlier file")
 
 
-def best_loss_in(folder: Path) -> float:
+def best_loss_in(folder: Path, rows: int) -> float:
+    """The best model's, if it was scored on as many rows."""
     if not (path := folder / BEST_FILE).exists():
         return math.inf
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return json.loads(file.get_tensor("facts").numpy().tobytes())["val_loss"]
+            facts = json.loads(file.get_tensor("facts").numpy().tobytes())
+        return facts["val_loss"] if facts["val_rows"] == rows else math.inf
     except (safetensors.SafetensorError, ValueError, KeyError):
         raise UserError(f"{path} is cut short or damaged: restore or delete it") from None
 
@@ -2607,6 +2613,8 @@ UPLOAD_WAITS = 5, 30, 120  # seconds before each further try
 def hub_errors(problem: str, remedy: str) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # the client raises its own errors and those of its transport
         raise UserError(f"{problem} ({type(error).__name__}): {remedy}") from None
 
@@ -2631,7 +2639,14 @@ class Backup:
         self.api.create_repo(self.repo, private=True, exist_ok=True)
         info = self.api.model_info(self.repo)
         paths = (file.rfilename.rpartition("/") for file in info.siblings or ())
-        return info.sha, [name for folder, _, name in paths if folder and folder == self.cfg.run_id]
+        names = [name for folder, _, name in paths if folder and folder == self.cfg.run_id]
+        if "settings.json" in names:
+            with tempfile.TemporaryDirectory() as folder:
+                path = self.api.hf_hub_download(self.repo, f"{self.prefix}settings.json", local_dir=folder)
+                saved = read_json(Path(cast(str, path)), RUN_VERSION)["settings"]
+            if changed := [x.name.upper() for x in fields(Recipe) if saved.get(x.name) != getattr(self.cfg, x.name)]:
+                raise UserError(f"{self.repo} has this RUN_ID with another {changed[0]}: undo that, or choose another")
+        return info.sha, names
 
     def place(self, name: str) -> Path:
         if name == "log.txt":
@@ -2641,14 +2656,23 @@ class Backup:
     def local_checkpoint(self) -> list[str]:
         return [path.name for path in checkpoints_in(checkpoint_folder(self.cfg))[:1]]
 
+    def reading(self) -> Any:
+        return hub_errors(f"cannot read HUB_REPO={self.repo}", "check its name and HF_TOKEN, or unset it")
+
+    def lacks_the_result(self) -> bool:
+        refuse_another_recipe(self.cfg)
+        with self.reading():
+            return "result.json" not in self.remote()[1]
+
     def restore(self) -> None:
         """Fetches the run if the repository has got further than this machine."""
+        refuse_another_recipe(self.cfg)
         local = newest_step(self.local_checkpoint())
-        with hub_errors(f"cannot read HUB_REPO={self.repo}", "check its name and HF_TOKEN, or unset it"):
+        with self.reading():
             try:
                 commit, names = self.remote()
-            except Exception:
-                if local < 0:  # or a run that exists only there would start anew
+            except Exception as error:
+                if local < 0 or isinstance(error, UserError):  # or a run that exists only there would start anew
                     raise
                 return
             if newest_step(names) > local:
@@ -2683,7 +2707,7 @@ class Backup:
         if large and self.cfg.hub_squash:
             self.api.super_squash_history(self.repo)
 
-    def persist(self, large: bool, log: Log) -> None:
+    def persist(self, large: bool, log: Callable[[str], None]) -> None:
         for wait in (*UPLOAD_WAITS, None):
             try:
                 self.upload(large)
@@ -2703,7 +2727,7 @@ class Backup:
             self.thread = threading.Thread(target=self.persist, args=(large, log), daemon=True)
             self.thread.start()
 
-    def finish(self, log: Log) -> None:
+    def finish(self, log: Callable[[str], None]) -> None:
         if self.thread:
             self.thread.join()
         self.persist(True, log)
@@ -2749,7 +2773,7 @@ class Reports:
 
     def collect(self, step: int, moment: Moment) -> None:
         """Starts the sums on their way from the device, and empties those of the routing."""
-        sums = self.trainer.aux[None], self.trainer.recent, self.world.sum(self.trainer.routed).flatten()
+        sums = self.trainer.aux[None], self.trainer.recent, self.trainer.routed.flatten()
         self.pending[step] = moment, Readback(torch.cat(sums))
         self.trainer.routed.zero_()
 
@@ -2801,7 +2825,10 @@ class Training(Loop):
         super().__init__(trainer, trainer.rows.arrays)
         self.validation, self.backup, self.world = validation, backup, trainer.run.world
         self.reports, self.saved_at = Reports(trainer, self.step, self.clock.seconds), self.clock.seconds
-        self.best, self.last_loss = self.world.lead(partial(best_loss_in, self.run.folder)), math.nan
+        self.best_on_disk, self.last_loss = partial(best_loss_in, self.run.folder, len(validation[0])), math.nan
+        if not self.step and self.world.lead((path := self.run.folder / BEST_FILE).exists):
+            self.world.lead(lambda: path.replace(path.with_stem("abandoned_model")))  # of an attempt without checkpoint
+        self.best = self.world.lead(self.best_on_disk)
         self.host, self.writer, self.writes = trainer.state(), ThreadPoolExecutor(1), dict[str, Future]()
 
     def queue_step(self) -> None:
@@ -2820,6 +2847,8 @@ class Training(Loop):
 
     def validate(self) -> None:
         self.last_loss = loss = score(self.run, self.trainer.model, *self.validation)
+        if self.wait_for(BEST_FILE):  # it was not written
+            self.best = self.best_on_disk()
         is_best, ppl = loss < self.best, perplexity(loss)
         self.run.log(f"  [val] step {self.step:,} loss={loss:.4f} ppl={ppl:.2f}" + " (the best so far)" * is_best)
         self.metrics.add(self.step, val_loss=loss)
@@ -2831,9 +2860,14 @@ class Training(Loop):
     def save_model(self, name: str, loss: float) -> None:
         if self.world.rank == 0:
             model, facts = self.trainer.model, {"format_version": RUN_VERSION, "shape": shape_of(self.cfg)}
-            facts |= {"step": self.step, "val_loss": loss, "boost": model.boost.item()}
+            facts |= {
+                "step": self.step,
+                "val_loss": loss,
+                "val_rows": len(self.validation[0]),
+                "boost": model.boost.item(),
+            }
             self.wait_for(name)
-            self.writes[name] = self.writer.submit(write_tensors, self.run.folder / name, copy_weights(model), facts)
+            self.write_later(name, write_tensors, self.run.folder / name, copy_weights(model), facts)
 
     def wants_checkpoint(self) -> bool:
         return super().wants_checkpoint() or 0 < 60 * self.cfg.checkpoint_minutes <= self.agreed - self.saved_at
@@ -2842,7 +2876,7 @@ class Training(Loop):
         self.wait_for("checkpoint")
         state, self.saved_at = self.trainer.state(self.host), self.clock.seconds
         if self.world.rank == 0:
-            self.writes["checkpoint"] = self.writer.submit(self.write, self.step, state, self.facts())
+            self.write_later("checkpoint", self.write, self.step, state, self.facts())
 
     def write(self, step: int, state: Mapping[str, Tensor], facts: dict) -> None:
         saved = False
@@ -2855,15 +2889,30 @@ class Training(Loop):
         if self.backup:
             self.backup.offer(self.run.log)
 
-    def wait_for(self, name: str) -> None:
-        """A write that failed does not stop the run, for the next may find room."""
-        if error := self.writes.pop(name).exception() if name in self.writes else None:
-            self.run.log(f"warning: the last {name} was not written: {error}")
+    def write_later(self, name: str, write: Callable[..., None], *arguments: Any) -> None:
+        """A write that fails does not stop the run, for the next may find room."""
+
+        def attempt() -> None:
+            try:
+                write(*arguments)
+            except (UserError, OSError) as error:
+                self.run.log(f"warning: the last {name} was not written: {error}")
+                raise
+
+        self.writes[name] = self.writer.submit(attempt)
+
+    def wait_for(self, name: str) -> BaseException | None:
+        return self.writes.pop(name).exception() if name in self.writes else None
+
+    def require(self, name: str) -> None:
+        with self.world.together():
+            if error := self.wait_for(name):
+                raise error
 
     def settle(self) -> None:
-        with self.world.together():
-            while self.writes:
-                self.writes.popitem()[1].result()
+        """A stopped run needs its checkpoint. A finished one goes on to save its model."""
+        self.wait_for(BEST_FILE)
+        self.require("checkpoint") if self.progress < 1 else self.wait_for("checkpoint")
 
 
 # ======================================================================================================================
@@ -2915,10 +2964,12 @@ def final_report(training: Training, figures: dict[str, Any]) -> dict[str, Any]:
     """Saves the last model, and returns the run's result."""
     run, cfg, step, seconds = training.run, training.cfg, training.step, training.clock.seconds
     if math.isnan(training.last_loss):  # resumed after the last step
-        training.validate()
+        training.last_loss = score(run, training.trainer.model, *training.validation)
+        if training.last_loss < training.best:  # so that step's validation was lost
+            training.validate()
     figures |= final_figures(run, training.last_loss, training.validation[0])
     training.save_model(MODEL_FILE, training.last_loss)
-    training.settle()
+    training.require(MODEL_FILE)
     mean = recent_mean(training.trainer.recent.cpu().numpy(), step, RECENT_STEPS)
     losses = {"train_loss": mean if math.isfinite(mean) else None, "best_val": training.best}
     training.reports.record("final", step, seconds, **losses, val_loss=figures["val_loss"], val_ppl=figures["val_ppl"])
@@ -2931,13 +2982,22 @@ def final_report(training: Training, figures: dict[str, Any]) -> dict[str, Any]:
     return figures | losses | {"train_time_ms": round(1000 * seconds), "tokens_per_s": round(tokens / seconds)}
 
 
+def last_upload(world: World, backup: Backup | None, log: Callable[[str], None]) -> None:
+    world.disconnect()  # or the other ranks would give up waiting
+    if backup and world.rank == 0:
+        backup.finish(log)
+
+
 def train(cfg: Settings, world: World, data: Data, started: float) -> None:
     with world.together():
         validation = open_validation(cfg, data)
     rows = open_rows(cfg, world, data)
-    if cfg.hub_repo:
+    finished = Path("logs", cfg.run_id, "result.json").exists
+    if cfg.hub_repo and not world.lead(finished):
         world.lead(lambda: Backup(cfg).restore())
-    if world.lead(Path("logs", cfg.run_id, "result.json").exists):
+    elif cfg.hub_repo and world.lead(lambda: Backup(cfg).lacks_the_result()):
+        return last_upload(world, Backup(cfg), print)
+    if world.lead(finished):
         raise UserError(f"RUN_ID={cfg.run_id} is finished: choose another, or score it again with MODE=eval")
     run = start_run(cfg, world)
     total, active = parameter_counts(cfg)
@@ -2948,9 +3008,7 @@ def train(cfg: Settings, world: World, data: Data, started: float) -> None:
     run.log(f"compile_and_warmup_time:{time.perf_counter() - started:.1f}s")
     result = final_report(training, training.finish(cfg.max_wallclock_seconds or math.inf))
     world.lead(lambda: write_json(run.folder / "result.json", result))
-    world.disconnect()  # or the other ranks would give up on a long upload
-    if backup:
-        backup.finish(run.log)
+    last_upload(world, backup, run.log)
 
 
 def reopen(cfg: Settings, world: World) -> tuple[Run, Model]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 from moe_runs import Job
-from runs import assert_identical, stop_in_step, write_data
+from runs import assert_identical, contents, stop_in_step, write_data
 from writable_hub import WritableHub
 
 import train_moe as moe
@@ -174,3 +174,24 @@ def test_arrays_come_from_a_named_data_set(machine, hub):
     job = machine().train(hub_repo="", data_path="", hf_dataset_repo="me/text")
     assert job.result()["val_tokens"] == 33 and not any("other.bin" in path for path in hub.requests)
     assert "HF_DATASET_REPO=me/absent" in machine("second").launch(data_path="", hf_dataset_repo="me/absent").refusal()
+
+
+def test_a_last_upload_that_failed_is_made_up_for(machine, hub):
+    job = stop_at(machine(), 2)
+    hub.refuses = lambda path: True
+    job.train()
+    hub.refuses, before = lambda path: False, contents(job.home / "logs")
+    job.train(ranks=2)
+    assert {LAST, "test/result.json", "test/model.safetensors"} <= hub.repos[REPO].keys()
+    assert contents(job.home / "logs") == before and "is finished" in job.launch().refusal()
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("theirs", [4, 12])
+def test_another_run_of_the_same_name_there_is_neither_fetched_nor_replaced(machine, hub, finished, theirs):
+    machine("other").train(iterations=theirs)
+    job = machine()
+    job.launch(hub_repo="", then=partial(wait_for_each_upload, None if finished else 6))
+    here, there = contents(job.home), dict(hub.repos[REPO])
+    assert "another ITERATIONS" in job.launch().refusal()
+    assert (contents(job.home), hub.repos[REPO]) == (here, there)
