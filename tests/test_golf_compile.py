@@ -1,7 +1,5 @@
 """The compiled path of GPUs without the Triton kernels, traced on a CPU."""
 
-from functools import partial
-
 import pytest
 import torch
 from golf_runs import scramble, small_run
@@ -13,8 +11,8 @@ import train_gpt_golf as golf
 
 @pytest.fixture
 def compiler(monkeypatch):
-    counter = CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    counter, compile_ = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, options: compile_(function, backend=counter))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     yield counter
     torch.compiler.reset()

@@ -71,7 +71,7 @@ def test_a_back_end_with_the_wrong_window_or_scale_fails_its_trial(ignored):
     def careless(*inputs, **options):
         return medium.attend_sdpa(*inputs, **options | ignored)
 
-    assert medium.attention_error(careless, run.cfg, run.world) > 0.05
+    assert medium.attention_error(careless, 16, run.world) > 0.05
 
 
 def poison(steps, where="loss"):
