@@ -2134,9 +2134,7 @@ def row_losses(
     """Overwrites the logits with their gradient."""
     losses, size = logits.new_empty(len(logits), dtype=torch.float32), logits.shape[1]
     warps, numbers = min(32, triton.next_power_of_2(triton.cdiv(size, 1024))), (cap, 1 / temperature, z)
-    row_losses_kernel[(len(logits),)](
-        logits, targets, losses, *numbers, size, squash.fused, num_warps=warps, maxnreg=min(128, 2048 // warps)
-    )
+    row_losses_kernel[(len(logits),)](logits, targets, losses, *numbers, size, squash.fused, num_warps=warps)
     return losses, logits
 
 

@@ -2841,9 +2841,7 @@ class Trainer:
     def hidden(self, batch: Batch, tables: Mapping[str, Tensor], sight: Sight) -> tuple[Tensor, bool]:
         """The head's input, and whether a recording gave it."""
         model, tokens = self.model, len(batch.inputs)
-        for key in [key for key in self.recordings if key[1] < sight.long]:  # its stage is over
-            del self.recordings[key]
-            torch.cuda.empty_cache()
+        self.recordings = {key: recording for key, recording in self.recordings.items() if key[1] >= sight.long}
         recording, spare = (
             self.recordings.get((tokens, sight.long)),
             most_segments(tokens) - len(batch.segments.lengths),

@@ -99,3 +99,16 @@ def moe_job(job):
 def moe_finished(moe_job, moe_unbroken):
     shutil.copytree(moe_unbroken.home / "logs", moe_job.home / "logs")
     return moe_job
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """Counts the graphs that a GPU without the Triton kernels would compile."""
+    import torch
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, options: compile(function, backend=counter))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    yield counter
+    torch.compiler.reset()

@@ -1,21 +1,10 @@
 """The compiled path of GPUs without the Triton kernels, traced on a CPU."""
 
 import pytest
-import torch
 from binary_runs import SWITCHING, scrambled_trainer
 from runs import Lines, cpu_world
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import train_gpt_binary as binary
-
-
-@pytest.fixture
-def compiler(monkeypatch):
-    counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, options: compile(function, backend=counter))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
-    yield counter
-    torch.compiler.reset()
 
 
 @pytest.mark.slow

@@ -1,21 +1,10 @@
 """The compiled path of GPUs without the Triton kernels, traced on a CPU."""
 
 import pytest
-import torch
 from golf_runs import scramble, small_run
 from runs import Lines, cpu_world, documents
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import train_gpt_golf as golf
-
-
-@pytest.fixture
-def compiler(monkeypatch):
-    counter, compile_ = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, options: compile_(function, backend=counter))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
-    yield counter
-    torch.compiler.reset()
 
 
 @pytest.mark.slow

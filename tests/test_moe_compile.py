@@ -1,21 +1,10 @@
 """The two compiled functions of the GPU's path, traced on a CPU."""
 
 import pytest
-import torch
 from moe_runs import scrambled_trainer, take_step
 from runs import Lines, cpu_world
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import train_moe as moe
-
-
-@pytest.fixture
-def compiler(monkeypatch):
-    counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, options: compile(function, backend=counter))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
-    yield counter
-    torch.compiler.reset()
 
 
 @pytest.mark.slow
